@@ -9,7 +9,7 @@
  *   -ENOENT     no such key, or no such multipart upload
  *   -ESTALE     a condition was false; a hidden resend can cause this after a successful write
  *   -EBADMSG    a body did not match its CRC, or its file ended early; nothing is stored
- *   -ENOMEDIUM  the object is in cold storage
+ *   STORE_COLD  the object is in cold storage
  *   -ETIMEDOUT  the store or the source of its credentials cannot be reached, or keeps failing
  *   -ECANCELED  cancel was called
  *   -ENXIO      no such bucket or directory
@@ -19,12 +19,16 @@
  */
 #pragma once
 
+#include <errno.h>
 #include <glib.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 
 #include "backends/store_class.h"
 #include "base/error.h"
+
+#define STORE_COLD (-ENOMEDIUM)
 
 #define STORE_MAX_PARTS 10000
 #define STORE_MAX_PART_SIZE (UINT64_C(5) << 30)
@@ -80,6 +84,7 @@ struct store_body {
     uint64_t offset;
     uint64_t length;
     uint32_t crc32c; /* checked against the bytes really sent, whether or not the server checks */
+    const atomic_bool *cancelled; /* once true, sending fails with -ECANCELED; may be NULL */
 };
 
 /* How an object is written. */

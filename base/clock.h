@@ -13,7 +13,7 @@
 
 /* Since the epoch: for what is stored or shown. */
 int64_t clock_wall(void);
-/* Never steps: for deadlines and intervals. */
+/* Monotonic: for deadlines and intervals. */
 int64_t clock_steady(void);
 
 int64_t clock_from_timespec(struct timespec time);

@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* The CRC of the bytes behind `crc` followed by `data`. Start from 0. */
+/* Given `crc` for some bytes, the CRC of those bytes followed by `data`. Start from 0. */
 uint32_t crc32c_extend(uint32_t crc, const void *data, size_t length);
 /* The CRC of two pieces joined, without reading either. */
 uint32_t crc32c_join(uint32_t first, uint32_t second, uint64_t second_length);

@@ -13,7 +13,8 @@ static void write_message(struct error *error, const char *cause, const char *fo
     g_autofree char *line = g_strjoin(": ", context, cause, NULL);
     g_strlcpy(error->message, line, sizeof error->message);
 
-    /* Messages end up in JSON, and may quote a server or be cut inside a character. */
+    /* A message must be valid UTF-8 to go into JSON, but it may quote a server or have been
+     * truncated in the middle of a character. */
     const char *bad;
     while (!g_utf8_validate(error->message, -1, &bad))
         error->message[bad - error->message] = '?';

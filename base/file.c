@@ -119,3 +119,19 @@ int file_remove_tree(int root_fd, const char *path)
     }
     return or_errno(unlinkat(root_fd, path, AT_REMOVEDIR));
 }
+
+int file_check_writeback(int fd)
+{
+    /* The range lies past the end of any file, so there is no page to wait for. */
+    return or_errno(sync_file_range(fd, INT64_MAX - 1, 1, SYNC_FILE_RANGE_WAIT_BEFORE));
+}
+
+bool file_is_full(int rc)
+{
+    return rc == -ENOSPC || rc == -EDQUOT;
+}
+
+bool file_is_missing(int rc)
+{
+    return rc == -ENOENT || rc == -ENOTDIR || rc == -ELOOP;
+}

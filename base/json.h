@@ -8,8 +8,9 @@
 json_t *json_from_bytes(GBytes *bytes);
 GBytes *json_to_bytes(const json_t *json);
 
-/* What parsing `text` would take in memory, in units of under 100 bytes: 1 for each comma and
- * colon, and 3 for each object and array. Tiny values cost a hundred times their length. */
+/* Estimates the memory that parsing `text` would take, in units of under 100 bytes: 1 for each
+ * comma and colon, and 3 for each object and array. The text's length is no guide, because a tiny
+ * value takes a hundred times its length in memory. */
 size_t json_weight(const char *text, size_t length);
 
 json_t *json_from_strings(const GPtrArray *strings);

@@ -5,7 +5,8 @@
 
 #define FIRST_BACKOFF (50 * MILLISECOND)
 #define LONGEST_BACKOFF (5 * SECOND)
-/* Credit that an idle sender keeps, so that oversleeping does not lower the rate. */
+/* A sender may catch up on this much unused time, so that sleeping too long does not lower the
+ * rate. */
 #define BURST (50 * MILLISECOND)
 #define SLICES_A_SECOND 64
 

@@ -7,7 +7,8 @@
 
 #include "base/scope.h"
 
-/* Not the lowest of either: a busy machine must still get its checkpoints out. */
+/* Neither the CPU nor the I/O priority is the lowest possible, so that uploads still make progress
+ * on a busy machine. */
 #define GENTLE_NICE 10
 #define GENTLE_IO_PRIORITY (2 << 13 | 7) /* the last level of the best-effort class */
 #define IO_PRIORITY_OF_THREAD 1
@@ -56,11 +57,12 @@ int parallel_run(size_t count, unsigned width, parallel_task *task, void *contex
     return batch.result;
 }
 
-/* On Linux all three settings are the thread's own, and pass to the threads that it starts. */
+/* On Linux these three settings apply to this thread only, and the threads that it starts inherit
+ * them. */
 static void *run_gently(void *batch)
 {
     (void)setpriority(PRIO_PROCESS, 0, MAX(getpriority(PRIO_PROCESS, 0), GENTLE_NICE));
-    /* Waking up then preempts nobody. */
+    /* A SCHED_BATCH thread does not preempt other threads when it wakes up. */
     (void)sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});
     (void)syscall(SYS_ioprio_set, IO_PRIORITY_OF_THREAD, 0, GENTLE_IO_PRIORITY);
     run(batch);
@@ -71,7 +73,7 @@ int parallel_run_gently(size_t count, unsigned width, parallel_task *task, void 
                         struct error *error)
 {
     struct batch batch = {count, width, task, context, error, 0, 0};
-    /* Without privilege, a thread cannot get its priority back. */
+    /* Use a new thread, because an unprivileged caller could not raise its priority again. */
     pthread_t thread;
     if (pthread_create(&thread, NULL, run_gently, &batch) == 0)
         pthread_join(thread, NULL);

@@ -10,8 +10,8 @@ typedef int parallel_task(void *context, size_t index, struct error *error);
  * After a failure no more are started. Returns the first failure once all have stopped. */
 int parallel_run(size_t count, unsigned width, parallel_task *task, void *context,
                  struct error *error);
-/* The same on threads that give way to other programs, for the processor and for the disk. The
- * caller only waits, and keeps its priority. */
+/* The same, on threads with low CPU and I/O priority. The caller only waits, and keeps its own
+ * priority. */
 int parallel_run_gently(size_t count, unsigned width, parallel_task *task, void *context,
                         struct error *error);
 

@@ -5,6 +5,7 @@
 #include <glib.h>
 #include <jansson.h>
 #include <pthread.h>
+#include <stdbool.h>
 #include <unistd.h>
 
 static inline void scope_close(const int *fd)
@@ -26,16 +27,17 @@ static inline int steal_fd(int *fd)
     return stolen;
 }
 
-static inline pthread_mutex_t *scope_lock(pthread_mutex_t *mutex)
-{
-    pthread_mutex_lock(mutex);
-    return mutex;
-}
+/* An assertion of a lock rule or an invariant, for test builds only. */
+#ifdef CKPTFS_CHECKS
+#define CHECK(condition) g_assert(condition)
+#else
+#define CHECK(condition) ((void)(false && (condition)))
+#endif
 
-static inline void scope_unlock(pthread_mutex_t *const *mutex)
-{
-    pthread_mutex_unlock(*mutex);
-}
+pthread_mutex_t *scope_lock(pthread_mutex_t *mutex);
+void scope_unlock(pthread_mutex_t *const *mutex);
+/* For CHECK(): whether this thread is inside a LOCK_SCOPE of the mutex. */
+bool lock_is_held(const pthread_mutex_t *mutex);
 
 /* Holds a mutex until the end of the enclosing block. */
 #define LOCK_SCOPE(mutex)                                                                        \

@@ -5,7 +5,8 @@
 
 #include "base/error.h"
 
-/* "4096", "10G", "10GiB", "1.5 tb". Every suffix is a power of 1024, with or without "iB" or "B".
+/*
+ * "4096", "10G", "10GiB", "1.5 tb". Every suffix is a power of 1024, with or without "iB" or "B".
  */
 int text_parse_size(const char *text, uint64_t *bytes, struct error *error);
 /* "2", "0.5", "250ms", "90s", "10m", "12h", "1d". A bare number is seconds. */

@@ -2,21 +2,27 @@
 
 #include "base/log.h"
 #include "base/path.h"
-#include "cache/audit.h"
-#include "cache/crew.h"
-#include "cache/fetch.h"
-#include "cache/file.h"
-#include "cache/filler.h"
-#include "cache/folder.h"
-#include "cache/home.h"
-#include "cache/hook.h"
-#include "cache/keeper.h"
-#include "cache/links.h"
-#include "cache/persist.h"
+#include "cache/disk/ballast.h"
+#include "cache/disk/directory.h"
+#include "cache/disk/writeback.h"
+#include "cache/fetch/cold.h"
+#include "cache/fetch/fetch.h"
+#include "cache/job/thread.h"
+#include "cache/listing/lister.h"
+#include "cache/mirror/mirror.h"
+#include "cache/mirror/on_commit.h"
+#include "cache/mirror/scheduler.h"
+#include "cache/mirror/worker.h"
+#include "cache/model/contents.h"
+#include "cache/model/dropped.h"
+#include "cache/model/folder.h"
+#include "cache/model/links.h"
+#include "cache/model/members.h"
+#include "cache/model/persist.h"
+#include "cache/model/series.h"
 #include "cache/recovery.h"
-#include "cache/sealer.h"
-#include "cache/series.h"
-#include "cache/worker.h"
+#include "cache/seal/sealer.h"
+#include "cache/vfs/file.h"
 #include "formats/classify.h"
 
 static GHashTable *by_name(GDestroyNotify free_key, void *free_value)
@@ -24,25 +30,23 @@ static GHashTable *by_name(GDestroyNotify free_key, void *free_value)
     return g_hash_table_new_full(g_str_hash, g_str_equal, free_key, (GDestroyNotify)free_value);
 }
 
-static void init_locks(struct cache *cache)
+static bool was_synced(void *context, const struct token *content)
 {
-    /* A steady stream of calls must not keep a rename, or an eviction, waiting for ever. */
-    pthread_rwlockattr_t fair;
-    pthread_rwlockattr_init(&fair);
-    pthread_rwlockattr_setkind_np(&fair, PTHREAD_RWLOCK_PREFER_WRITER_NONRECURSIVE_NP);
-    pthread_rwlock_init(&cache->tree_lock, &fair);
-    pthread_rwlockattr_destroy(&fair);
-    pthread_mutex_init(&cache->crew_lock, NULL);
-    pthread_mutex_init(&cache->survey_lock, NULL);
-    pthread_mutex_init(&cache->flush_lock, NULL);
-    pthread_mutex_init(&cache->mark_lock, NULL);
-    pthread_mutex_init(&cache->lock, NULL);
-    pthread_cond_init(&cache->sealer_wake, NULL);
-    pthread_cond_init(&cache->keeper_wake, NULL);
-    pthread_cond_init(&cache->worker_wake, NULL);
-    pthread_cond_init(&cache->filler_wake, NULL);
-    pthread_cond_init(&cache->crew_wake, NULL);
-    pthread_cond_init(&cache->progress, NULL);
+    struct cache *cache = context;
+    LOCK_SCOPE(&cache->lock);
+    return contents_were_synced(cache, content);
+}
+
+static void note_lost(void *context, const struct token *content)
+{
+    struct cache *cache = context;
+    LOCK_SCOPE(&cache->lock);
+    members_touch_holders(cache, content);
+}
+
+static void report_lost(void *cache, int failure)
+{
+    state_report_disk(cache, "the disk failed to store a file: %s", g_strerror(-failure));
 }
 
 static struct cache *cache_new(const struct cache_config *config)
@@ -50,54 +54,56 @@ static struct cache *cache_new(const struct cache_config *config)
     struct cache *cache = g_new(struct cache, 1);
     *cache = (struct cache){
         .config = config,
-        .uid = geteuid(),
-        .gid = getegid(),
-        .root_fd = -1,
-        .tree_fd = -1,
-        .held_fd = -1,
-        .work_fd = -1,
-        .fetcher = fetcher_new(),
+        .disk = disk_new(config, &(struct disk_host){cache, was_synced, note_lost, report_lost}),
         .threads = g_array_new(false, false, sizeof(pthread_t)),
+        .is_being_fetched = fetch_is_open,
+        .fetcher = fetcher_new(),
+        .cold = cold_table_new(),
+        .sealer = sealer_new(),
+        .mirror = mirror_new(),
+        .listers = g_new0(struct listers, 1),
+        .jobs = jobs_new(),
+        .open_files = open_files_new(),
         .units = by_name(NULL, unit_unref),
         .members = by_name(NULL, NULL),
         .dirty = g_hash_table_new(NULL, NULL),
-        .attention = g_hash_table_new(NULL, NULL),
+        .units_to_schedule = g_hash_table_new(NULL, NULL),
         .unsaved = g_hash_table_new(NULL, NULL),
         .series = by_name(NULL, series_free),
         .contents = by_name(g_free, g_ptr_array_unref),
         .changed = by_name(g_free, g_free),
-        .loose_ends = by_name(g_free, NULL),
         .folders = by_name(NULL, folder_free),
+        .dropped = dropped_new(),
         .links = by_name(NULL, link_free),
-        .findings = audit_findings_new(),
-        .sightings = g_ptr_array_new_with_free_func((GDestroyNotify)link_free),
-        .crews = g_ptr_array_new(),
-        .joining = g_ptr_array_new(),
-        .open_files = g_hash_table_new(NULL, NULL),
-        .writers = g_hash_table_new(NULL, NULL),
-        .rates_at = clock_steady(),
+        .pending_links = g_ptr_array_new_with_free_func((GDestroyNotify)link_free),
+        .memberships = g_ptr_array_new(),
     };
-    init_locks(cache);
+    pthread_mutex_init(&cache->flush_lock, NULL);
+    pthread_mutex_init(&cache->lock, NULL);
+    pthread_cond_init(&cache->sealer_wake, NULL);
+    pthread_cond_init(&cache->scheduler_wake, NULL);
+    pthread_cond_init(&cache->lister_wake, NULL);
+    pthread_cond_init(&cache->progress, NULL);
     return cache;
 }
 
 static void cache_free(struct cache *cache)
 {
-    for (int lane = 0; lane < LANE_COUNT; lane++)
-        g_queue_clear_full(&cache->queues[lane], (GDestroyNotify)unit_unref);
-    crews_free(cache);
-    g_ptr_array_unref(cache->joining);
-    g_queue_clear_full(&cache->commits, g_free);
+    open_files_free(cache->open_files);
+    jobs_free(cache);
+    g_free(cache->listers);
+    mirror_free(cache->mirror);
+    sealer_free(cache->sealer);
+    cold_table_free(cache->cold);
     g_queue_clear_full(&cache->fill_queue, g_free);
     g_queue_clear_full(&cache->refresh_queue, g_free);
-    GHashTable *tables[] = {cache->members,    cache->dirty,   cache->attention, cache->unsaved,
-                            cache->contents,   cache->series,  cache->units,     cache->changed,
-                            cache->loose_ends, cache->folders, cache->links,     cache->open_files,
-                            cache->writers};
+    GHashTable *tables[] = {
+        cache->members, cache->dirty, cache->units_to_schedule, cache->unsaved, cache->contents,
+        cache->series,  cache->units, cache->changed,           cache->folders, cache->links};
     for (size_t i = 0; i < G_N_ELEMENTS(tables); i++)
         g_hash_table_unref(tables[i]);
-    g_hash_table_unref(cache->findings);
-    g_ptr_array_unref(cache->sightings);
+    g_ptr_array_unref(cache->pending_links);
+    g_tree_unref(cache->dropped);
     g_array_unref(cache->threads);
     if (cache->index)
         index_close(cache->index);
@@ -105,7 +111,9 @@ static void cache_free(struct cache *cache)
         classifier_free(cache->classifier);
     if (cache->store)
         cache->store->ops->close(cache->store);
-    home_close(cache);
+    disk_free(cache->disk);
+    g_free(cache->last_disk_error);
+    g_free(cache->index_failure);
     g_free(cache->last_error);
     g_free(cache);
 }
@@ -115,11 +123,12 @@ static void note_fault(void *cache, const char *message)
     state_report(cache, "%s", message);
 }
 
-/* A cache that has been used carries on without its archive; a wrong setting is still refused. */
+/* A cache that has been used before can open while its archive is down. Any other failure, such as
+ * a wrong setting, is still an error. */
 static int connect_archive(struct cache *cache, struct error *error)
 {
     int rc = state_check_archive(cache, error);
-    if (rc == -ETIMEDOUT && cache->bound) {
+    if (rc == -ETIMEDOUT && cache->disk->bound) {
         state_report(cache, "%s", error->message);
         rc = 0;
     }
@@ -132,15 +141,15 @@ int cache_start(struct cache *cache, struct error *error)
 {
     int rc = state_start_thread(cache, "ckptfs-seal", sealer_run);
     if (rc == 0)
-        rc = state_start_thread(cache, "ckptfs-keep", keeper_run);
+        rc = state_start_thread(cache, "ckptfs-schedule", scheduler_run);
     if (rc == 0)
-        rc = state_start_thread(cache, "ckptfs-job", crews_run);
+        rc = state_start_thread(cache, "ckptfs-job", jobs_run);
     if (rc == 0)
         rc = workers_start(cache);
     if (rc == 0 && cache->config->on_commit)
         rc = state_start_thread(cache, "ckptfs-hook", hook_run);
     if (rc == 0)
-        rc = fillers_start(cache);
+        rc = listers_start(cache);
     if (rc == 0)
         rc = fetcher_start(cache);
     return rc < 0 ? error_system(error, rc, "cannot start a thread") : 0;
@@ -155,23 +164,23 @@ static int prepare(struct cache *cache, struct error *error)
     if (rc == 0)
         rc = store_open(&config->store, &cache->store, error);
     if (rc == 0)
-        rc = home_claim(cache, error);
+        rc = directory_claim(cache->disk, cache->store->location, error);
     if (rc == 0 && !index_is_sound(index_path))
-        rc = home_discard_index(cache, error);
+        rc = directory_discard_index(cache->disk, error);
     if (rc == 0)
         rc = connect_archive(cache, error);
     if (rc == 0)
-        rc = home_open(cache, &new_tree, error);
+        rc = directory_open(cache->disk, &new_tree, error);
     if (rc == 0)
         rc = index_open(index_path, &cache->index, error);
     if (rc == 0)
         rc = recovery_run(cache, new_tree, error);
     if (rc < 0)
         return rc;
-    if (cache->unclean_reboot && home_note_state(cache, true, error) < 0)
-        state_report(cache, "%s", error->message);
-    cache->unclean_reboot = false;
-    home_lay_ballast(cache);
+    cache->disk->state_unnoted |= cache->disk->unclean_reboot;
+    directory_note_running(cache->disk);
+    cache->disk->unclean_reboot = false;
+    ballast_lay(cache->disk);
     return 0;
 }
 
@@ -184,13 +193,18 @@ static void stop_threads(struct cache *cache)
     fetcher_free(cache);
 }
 
+void cache_abandon(struct cache *cache)
+{
+    stop_threads(cache);
+    cache_free(cache);
+}
+
 int cache_open(const struct cache_config *config, struct cache **cache, struct error *error)
 {
     struct cache *opened = cache_new(config);
     int rc = prepare(opened, error);
     if (rc < 0) {
-        stop_threads(opened);
-        cache_free(opened);
+        cache_abandon(opened);
         return rc;
     }
     *cache = opened;
@@ -199,12 +213,17 @@ int cache_open(const struct cache_config *config, struct cache **cache, struct e
 
 void cache_observe(struct cache *cache, cache_change_observer *observer, void *context)
 {
-    EXCLUSIVE_SCOPE(cache);
-    cache->observer = observer;
-    cache->observer_context = context;
+    EXCLUSIVE_SCOPE(cache->disk);
+    cache->disk->observer = observer;
+    cache->disk->observer_context = context;
     LOCK_SCOPE(&cache->lock);
-    cache->mounted = observer != NULL;
+    cache->mirror->mounted = observer != NULL;
     pthread_cond_broadcast(&cache->progress);
+}
+
+void cache_leave_jobs(struct cache *cache)
+{
+    memberships_leave(cache);
 }
 
 void cache_cancel(struct cache *cache)
@@ -215,28 +234,40 @@ void cache_cancel(struct cache *cache)
     fetcher_wake(cache->fetcher);
     LOCK_SCOPE(&cache->lock);
     pthread_cond_broadcast(&cache->sealer_wake);
-    pthread_cond_broadcast(&cache->keeper_wake);
-    pthread_cond_broadcast(&cache->worker_wake);
-    pthread_cond_broadcast(&cache->filler_wake);
-    pthread_cond_broadcast(&cache->crew_wake);
+    pthread_cond_broadcast(&cache->scheduler_wake);
+    pthread_cond_broadcast(&cache->mirror->worker_wake);
+    pthread_cond_broadcast(&cache->lister_wake);
+    pthread_cond_broadcast(&cache->jobs->wake);
     pthread_cond_broadcast(&cache->progress);
 }
 
-/* The next start takes a clean stop to mean that whatever it finds is really on the disk. */
-static int sync_unsealed(struct cache *cache, struct error *error)
+/* After a clean stop, the next mount trusts that every file in the tree has reached the disk. So
+ * unsealed files are synced too. */
+static int sync_unsealed(struct cache *cache)
 {
     bool unsealed = g_hash_table_size(cache->changed) > 0;
     FOR_EACH_VALUE (struct unit, unit, cache->members)
         unsealed |= unit_is_save(unit) && !unit_is_whole(unit);
-    return unsealed && syncfs(cache->root_fd) < 0 ? error_system(error, -errno, "cannot sync") : 0;
+    int rc = writeback_finish(cache->disk);
+    /* This fails if any write-back on the filesystem has failed since the cache was opened. */
+    cache->disk->in_doubt |= rc < 0 || (unsealed && syncfs(cache->disk->root_fd) < 0);
+    return rc;
 }
 
-void cache_close(struct cache *cache)
+int cache_close(struct cache *cache, struct error *error)
 {
-    struct error error = {"cannot write the index"};
     stop_threads(cache);
-    if (persist_flush(cache) < 0 || sync_unsealed(cache, &error) < 0 ||
-        home_note_state(cache, false, &error) < 0)
-        log_warning("the cache was not closed cleanly: %s", error.message);
+    int failure = sync_unsealed(cache);
+    int rc = persist_flush(cache, error);
+    if (rc == 0 || cache->disk->in_doubt) {
+        int noted = directory_note_state(cache->disk, false, error);
+        if (ballast_release(cache->disk, noted))
+            noted = directory_note_state(cache->disk, false, error);
+        rc = noted < 0 ? noted : rc;
+    }
+    if (failure < 0)
+        rc =
+            error_system(error, failure, "the disk failed to store a file, and to mark it as lost");
     cache_free(cache);
+    return rc < 0 ? error_prefix(error, rc, "the cache was not closed cleanly") : 0;
 }

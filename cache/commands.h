@@ -21,18 +21,18 @@ struct cache_progress {
  * -ETIMEDOUT, ends the command with that code and a message that says what is left and why. */
 struct cache_watch {
     int (*report)(void *context, const struct cache_progress *progress);
+    /* Tells the user something about `path` that is no failure, with no lock held. May be NULL. */
+    void (*warn)(void *context, const char *path, const char *text);
     void *context;
-    /* The user set a time limit, so keep trying through a failing archive until `report` ends it.
-     */
+    /* The user gave a time limit, so retry a failing archive until `report` ends the command. */
     bool patient;
-    /* Whether the caller may take `path` out of the tree, asked with no lock held. NULL: always. */
+    /* Whether the caller may remove `path`. Called with no lock held. NULL allows every path. */
     bool (*may_remove)(void *context, const char *path);
-    /* What the client sent for a command that takes more than a path: untrusted, and may be NULL.
-     */
+    /* The options that the client sent besides the path. Untrusted, and may be NULL. */
     json_t *options;
 };
 
-/* A command. `*result` is left alone by those that have none, and may be set on failure too. */
+/* A command. One that has no result leaves `*result` alone. Others may set it even on failure. */
 typedef int cache_command(struct cache *cache, const char *path, const struct cache_watch *watch,
                           json_t **result, struct error *error);
 
@@ -40,19 +40,20 @@ typedef int cache_command(struct cache *cache, const char *path, const struct ca
  * saved_at (seconds since the epoch), pinned, due, part, why, next}. `why` and `next` are for
  * people. */
 cache_command cache_list;
-/* The same, having first asked the archive what is cold, unless that is known. */
-cache_command cache_list_audited;
+/* The same, but first asks the archive which objects are cold, unless that was done recently. */
+cache_command cache_list_with_cold;
 
-/* An object, of all that docs/commands.md lists but for what concerns the process. */
+/* An object with the fields that docs/commands.md lists, except those that describe the daemon's
+ * process. control_status() adds those. */
 cache_command cache_status;
 
 /* These return when nothing under `path` is settling, due or to be evicted. On failure the result
  * is an array of {path, why}: what is not archived yet. */
 cache_command cache_wait;
-/* First makes each series' newest due. */
+/* First makes the newest checkpoint of each series due. */
 cache_command cache_wait_archived;
-/* The same for a mount that is stopping: what is closed is judged after two quiet seconds at most.
- */
+/* The same, for a mount that is stopping. A save with no writer is sealed or declared torn after
+ * two quiet seconds at most. */
 cache_command cache_drain;
 /* First makes everything due. */
 cache_command cache_mirror;
@@ -66,29 +67,32 @@ cache_command cache_join;
 
 /* The result of each is {items, bytes}: what it acted on. */
 cache_command cache_fetch;
-/* Mirrors first what is not archived. */
+/* First archives whatever is not archived yet. */
 cache_command cache_evict;
 cache_command cache_pin;
 cache_command cache_unpin;
-/* Removes, and moves archived copies to the trash at once, a series' newest included. */
+/* Removes checkpoints and moves their archived copies to the trash at once, even the newest of a
+ * series. */
 cache_command cache_remove;
 /* Brings back from the trash, or from where a torn save was set aside. */
 cache_command cache_undelete;
 
-/* The two steps of finishing a run. Both fail if it is being written. The loose files in the option
- * `own_output` may be open; with `force` any may, and other nodes' uploads are ignored. The first
- * sets torn saves aside, unless given `dry_run`, and describes the run: {fingerprint,
- * trash_seconds, loose_bytes, links: {name: target}, saves: [{path, id, checkpoint (of this run),
- * removed, pinned, archived, cold, members, series, step, saved (nanoseconds), uid, node, best:
- * [name], storage: {class: bytes}}]}. */
+/* The two steps of finishing a run. Both fail if the run is being written. The loose files named in
+ * the option `own_output` may be open. With `force` any loose file may be open, and other nodes'
+ * uploads are ignored.
+ *
+ * The first step sets torn saves aside, unless given `dry_run`, and describes the run:
+ * {fingerprint, trash_seconds, loose_bytes, links: {name: target}, saves: [{path, id, checkpoint
+ * (of this run), removed, pinned, archived, cold, members, series, step, saved (nanoseconds), uid,
+ * node, best: [name], storage: {class: bytes}}]}. */
 cache_command cache_finish_survey;
-/* Options: {fingerprint, verify: [path], keep: [path]}. Archives the run, verifies, and then
- * trashes its checkpoints but for those to keep and the pinned. */
+/* Options: {fingerprint, verify: [path], keep: [path]}. Archives the run and verifies the paths in
+ * `verify`. Then trashes its checkpoints, except pinned ones and those in `keep`. */
 cache_command cache_finish;
 
-/* Asks for the cold objects behind stubs to be made readable. Options: {days, tier (as S3 names
- * it), request}; without `request` it only looks. The result is {classes: [{class, state, objects,
- * bytes}]}, with the state that each was found in: cold, restoring, restored or missing. */
+/* Asks the archive to restore the cold objects behind stubs. Options: {days, tier (as S3 names it),
+ * request}. Without `request` it only reports. The result is {classes: [{class, state, objects,
+ * bytes}]}, where `state` is what was found: cold, restoring, restored or missing. */
 cache_command cache_restore;
 
 /* Reads the archived and the local bytes and compares both with the recorded checksums. The result

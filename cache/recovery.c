@@ -1,6 +1,6 @@
-/* The tree is the truth. Every unit of the index is compared with it, and whatever no unit accounts
- * for is surveyed like a fresh write. Without an index, every directory is listed again from the
- * archive, and adopts the files that match. */
+/* The tree decides what exists. Every unit in the index is compared with it, and any path that
+ * belongs to no unit is assigned like a new write. Without an index, every directory is listed
+ * again from the archive, and files that match are adopted. */
 #include "cache/recovery.h"
 
 #include <fcntl.h>
@@ -8,43 +8,46 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/path.h"
-#include "cache/aside.h"
-#include "cache/contents.h"
-#include "cache/filler.h"
-#include "cache/folder.h"
-#include "cache/held.h"
-#include "cache/members.h"
-#include "cache/persist.h"
-#include "cache/sealer.h"
-#include "cache/survey.h"
+#include "cache/disk/held.h"
+#include "cache/job/thread.h"
+#include "cache/listing/lister.h"
+#include "cache/model/contents.h"
+#include "cache/model/folder.h"
+#include "cache/model/members.h"
+#include "cache/model/persist.h"
+#include "cache/seal/assign.h"
+#include "cache/seal/sealer.h"
+#include "cache/seal/set_aside.h"
 
-/* Each round can bring members to a save, which is then looked at again. */
+/* A pass can add members to a save, which then needs another pass. */
 #define SEALING_ROUNDS 4
 
 static void add_folder(struct cache *cache, const char *path)
 {
-    auto_close int fd = open_as_owner(cache->tree_fd, path, O_RDONLY | O_DIRECTORY);
-    if (fd >= 0)
-        folder_add(cache, path, mark_is_unfilled(fd) ? FOLDER_UNFILLED : FOLDER_STALE);
+    auto_close int fd = open_as_owner(cache->disk->tree_fd, path, O_RDONLY | O_DIRECTORY);
+    if (!file_is_missing(fd))
+        folder_add(cache, path, fd < 0 || mark_is_unfilled(fd) ? FOLDER_UNFILLED : FOLDER_STALE);
 }
 
 static bool is_in_tree(const struct cache *cache, const struct unit *unit)
 {
     FOR_EACH (char, member, unit->members)
-        if (faccessat(cache->tree_fd, member, F_OK, AT_SYMLINK_NOFOLLOW) == 0 ||
+        if (faccessat(cache->disk->tree_fd, member, F_OK, AT_SYMLINK_NOFOLLOW) == 0 ||
             (errno != ENOENT && errno != ENOTDIR))
             return true;
     return false;
 }
 
-/* If the tree may have lost something, its absence is no order to remove it from the archive. */
+/* With `tree_in_doubt`, a unit may be missing because the tree lost it. That must not count as a
+ * removal, which would remove it from the archive too. */
 static void check_units(struct cache *cache, bool tree_in_doubt)
 {
     LOCK_SCOPE(&cache->lock);
     g_autoptr(GPtrArray) units = unit_select(cache, "");
     add_folder(cache, "");
     FOR_EACH (struct unit, unit, units) {
-        if (unit->aside && faccessat(cache->held_fd, unit->aside, F_OK, 0) < 0 && errno == ENOENT)
+        if (unit->aside && faccessat(cache->disk->held_fd, unit->aside, F_OK, 0) < 0 &&
+            errno == ENOENT)
             unit_forget(cache, unit);
         if (unit->members->len == 0)
             continue;
@@ -63,14 +66,59 @@ static void check_units(struct cache *cache, bool tree_in_doubt)
 static void note_held_files(struct cache *cache)
 {
     g_autoptr(GPtrArray) names = NULL;
-    if (file_list(cache->held_fd, "", &names) < 0)
+    if (file_list(cache->disk->held_fd, "", &names) < 0)
         return;
     LOCK_SCOPE(&cache->lock);
     FOR_EACH (char, name, names) {
         struct token content;
         if (token_parse(name, &content))
-            held_note_loose_end(cache, &content);
+            held_note_candidate(cache->disk, &content);
+        else
+            aside_adopt(cache, name);
     }
+}
+
+/* Eviction puts the stub in held/ first, and then in the tree. After a crash between the two, held/
+ * has a stub while the tree has the real file, so this links the real file again. It also notes
+ * fetched data that the index had not recorded. */
+static void account_for_files(struct cache *cache, struct unit *unit)
+{
+    bool fetched = false;
+    FOR_EACH (struct entry, entry, unit->sealed->entries) {
+        if (entry->size < (unit_is_save(unit) ? SMALL_FILE : 1))
+            continue;
+        struct held held = held_look(cache->disk, &entry->content);
+        g_autofree char *path = path_join(unit->directory, entry->path);
+        auto_close int fd =
+            held.names > 0 ? -1 : open_as_owner(cache->disk->tree_fd, path, O_RDONLY | O_NONBLOCK);
+        struct mark mark;
+        if (fd >= 0 && (held.stub || !held.exists) && mark_read(fd, &mark) == 0 &&
+            token_equal(&mark.content, &entry->content) &&
+            held_link(cache->disk, fd, &entry->content) == 0)
+            held = held_look(cache->disk, &entry->content);
+        fetched |= held.local_bytes >= MIN(entry->size, SMALL_FILE);
+    }
+    if (fetched)
+        unit_note_fetched(cache, unit);
+}
+
+static void account_for_space(struct cache *cache)
+{
+    LOCK_SCOPE(&cache->lock);
+    g_autoptr(GPtrArray) units = unit_select(cache, "");
+    FOR_EACH (struct unit, unit, units)
+        if (unit->sealed && !unit_is_removed(unit))
+            account_for_files(cache, unit);
+}
+
+/* Whether a save that a power cut may have damaged is still in the tree, and not sealed. */
+static bool has_unsealed_saves(struct cache *cache)
+{
+    LOCK_SCOPE(&cache->lock);
+    FOR_EACH_VALUE (struct unit, unit, cache->members)
+        if (unit_is_save(unit) && (unit_is_torn(unit) || unit_is_dirty(unit)))
+            return true;
+    return g_hash_table_size(cache->sealer->unseen) > 0;
 }
 
 static char *find_occupied(struct cache *cache, GHashTable *seen)
@@ -80,33 +128,33 @@ static char *find_occupied(struct cache *cache, GHashTable *seen)
         g_autoptr(GPtrArray) names = NULL;
         if (folder->state == FOLDER_UNFILLED && g_hash_table_add(seen, g_strdup(folder->path)) &&
             (!*folder->path ||
-             (file_list(cache->tree_fd, folder->path, &names) == 0 && names->len > 0)))
+             (file_list(cache->disk->tree_fd, folder->path, &names) == 0 && names->len > 0)))
             return g_strdup(folder->path);
     }
     return NULL;
 }
 
-/* Fills in the root, and directories that have entries although they are not filled in: what is
- * only on this disk must not wait for someone to enter them. */
+/* Fills in the root, and every unfilled directory that has entries. Otherwise files that are only
+ * on this disk would not be archived until someone entered their directory. */
 static int fill_occupied(struct cache *cache, struct error *error)
 {
     g_autoptr(GHashTable) seen = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
     int rc = 0;
     for (char *path; rc == 0 && (path = find_occupied(cache, seen)); g_free(path))
-        rc = filler_fill(cache, path, error);
+        rc = lister_fill(cache, path, error);
     return rc;
 }
 
-/* Whoever was writing has had all the time since the last daemon stopped. */
+/* Skips the quiet time, since writers have had all the time since the last daemon stopped. */
 static void seal_what_is_there(struct cache *cache)
 {
     for (int round = 0; round < SEALING_ROUNDS; round++) {
-        survey_changes(cache);
+        assign_changes(cache);
         {
             LOCK_SCOPE(&cache->lock);
             FOR_EACH_VALUE (struct unit, unit, cache->dirty) {
-                unit->touched_at = unit->dirty_since = -DAY;
-                unit->hurry = !unit->has_writer;
+                unit->touched_at = unit->sealing.dirty_since = -DAY;
+                unit->sealing.hurry = !unit_has_writer(unit);
             }
         }
         sealer_pass(cache);
@@ -115,20 +163,23 @@ static void seal_what_is_there(struct cache *cache)
 
 int recovery_run(struct cache *cache, bool new_tree, struct error *error)
 {
-    bool fresh;
-    int rc = persist_load(cache, &fresh, error);
+    bool fresh = false;
+    int rc = memberships_load(cache, error);
+    if (rc == 0)
+        rc = persist_load(cache, &fresh, error);
     if (rc < 0)
         return error_prefix(error, rc,
                             "delete %s/index to have it rebuilt, since it cannot be read",
                             cache->config->directory);
     if (fresh && !new_tree) {
         log_warning("the index is missing, and is being rebuilt from the tree and the archive");
-        rc = mark_set_unfilled(cache->tree_fd, true);
+        rc = mark_set_unfilled(cache->disk->tree_fd, true);
         if (rc < 0)
             return error_system(error, rc, "cannot mark the tree");
     }
-    check_units(cache, cache->unclean_reboot || new_tree);
+    check_units(cache, cache->disk->unclean_reboot || new_tree);
     note_held_files(cache);
+    account_for_space(cache);
     rc = persist_load_deferred(cache, error);
     if (rc < 0)
         return rc;
@@ -140,10 +191,11 @@ int recovery_run(struct cache *cache, bool new_tree, struct error *error)
         return rc;
     if (rc < 0)
         state_report(cache, "%s", error->message);
-    survey_directory(cache, "", true);
+    assign_directory(cache, "", true);
     seal_what_is_there(cache);
-    if (aside_torn(cache, "", NULL, error) < 0)
+    if (aside_torn(cache, "", (struct removal_check){0}, error) < 0)
         state_report(cache, "%s", error->message);
-    (void)persist_flush(cache);
+    cache->disk->in_doubt = cache->disk->unclean_reboot && has_unsealed_saves(cache);
+    persist_try_flush(cache);
     return 0;
 }

@@ -1,8 +1,9 @@
-/* Brings the index and the tree together after a stop of any kind. */
+/* Reconciles the index with the tree after any kind of stop. */
 #pragma once
 
-#include "cache/state.h"
+#include "cache/model/state.h"
 
-/* Runs before any thread does. On return what was written has been sealed or set aside, except what
- * a writer still has open. With `new_tree` the index may describe files that the tree never had. */
+/* Runs before any thread starts. On return, every save has been sealed or set aside, unless a
+ * writer still has it open. `new_tree` means that the tree was just created, so the index may
+ * describe files that it never had. */
 int recovery_run(struct cache *cache, bool new_tree, struct error *error);

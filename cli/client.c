@@ -1,16 +1,19 @@
 #include "cli/client.h"
 
 #include <limits.h>
+#include <stdio.h>
 #include <sys/xattr.h>
 
 #include "base/clock.h"
 #include "base/path.h"
 #include "base/scope.h"
-#include "cache/view.h"
+#include "base/text.h"
+#include "cache/vfs.h"
 #include "cli/progress.h"
-#include "fs/control.h"
+#include "fs/control/protocol.h"
 
-/* The daemon enforces a timeout, and can say what is left. This is for one that is stuck. */
+/* The daemon enforces the timeout, and can then say what is left. The client waits this much
+ * longer, in case the daemon is stuck. */
 #define TIMEOUT_GRACE (5 * SECOND)
 
 void client_clear(struct client *client)
@@ -41,9 +44,10 @@ int client_locate(struct client *client, const char *path, enum final_symlink fi
     }
     client->path =
         path_join(client->mount->subtree, mounts_below(resolved, client->mount->mountpoint));
-    /* A directory there shows a part of the real one, on all of which a command would act. */
-    if (view_contains(client->path)) {
-        g_autofree char *real = client_absolute(client, view_target(client->path));
+    /* A directory in a view shows only part of the real one, but a command would act on all of
+     * it. */
+    if (cache_is_view(client->path)) {
+        g_autofree char *real = client_absolute(client, cache_view_target(client->path));
         return error_set(error, -EINVAL, "%s is only a view; commands take %s", resolved, real);
     }
     return 0;
@@ -56,8 +60,8 @@ char *client_absolute(const struct client *client, const char *path)
     return g_build_filename(client->mount->mountpoint, rest, NULL);
 }
 
-/* -ENODATA if the mount takes no guests. Its root may be closed to one who can read further down.
- */
+/* -ENODATA if the mount accepts no guests. The path is tried too, because a guest may be able to
+ * read it but not the mount's root. */
 static int connect_as_guest(const struct client *client)
 {
     g_autofree char *path = client_absolute(client, client->path);
@@ -100,6 +104,13 @@ int client_connect(const struct client *client, struct error *error)
     return rc;
 }
 
+static void show_warning(void *progress, const char *path G_GNUC_UNUSED, const char *text)
+{
+    g_autofree char *shown = text_printable(text);
+    progress_end(progress);
+    (void)fprintf(stderr, "ckptfs: warning: %s\n", shown);
+}
+
 int client_call(const struct client *client, const char *command, int64_t timeout, json_t **result,
                 struct error *error)
 {
@@ -117,7 +128,8 @@ int client_call(const struct client *client, const char *command, int64_t timeou
     int64_t deadline =
         timeout == CONTROL_NO_TIMEOUT ? timeout : clock_steady() + timeout + TIMEOUT_GRACE;
     struct progress progress = {0};
-    struct cache_watch watch = {.report = progress_show, .context = &progress};
+    struct cache_watch watch = {
+        .report = progress_show, .warn = show_warning, .context = &progress};
     rc = control_await_reply(fd, deadline, &watch, result, error);
     progress_end(&progress);
     return rc;

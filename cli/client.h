@@ -8,8 +8,8 @@
 
 struct client {
     struct mount_entry *mount;
-    char *path;      /* in the filesystem, as the daemon wants it */
-    json_t *options; /* an object that calls pass to the command, or NULL; the client's */
+    char *path;      /* relative to the root of the filesystem, as the daemon expects */
+    json_t *options; /* an object passed to the command, or NULL; owned by the client */
 };
 
 void client_clear(struct client *client);

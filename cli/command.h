@@ -12,7 +12,8 @@ enum {
     EXIT_USAGE
 };
 
-/* The target of a command's options. One that needs more puts this first in a struct of its own. */
+/* The struct that a command's options are parsed into. A command with more options has its own
+ * struct, with this one as its first member. */
 struct arguments {
     struct daemon_config mount;
     char *archive; /* as it was given */

@@ -42,7 +42,7 @@ static int read_text(const char *what, const char *path, char **contents, struct
     return 0;
 }
 
-/* inih would cut a long name short. */
+/* Section headers are parsed here, because inih truncates long names. */
 static void enter_section(struct reading *reading, const char *line)
 {
     const struct config_sections *named = reading->kind->named;
@@ -55,7 +55,8 @@ static void enter_section(struct reading *reading, const char *line)
     g_hash_table_remove_all(reading->seen_in_section);
 }
 
-/* inih would take an indented line for the rest of the one before, and cut a long one in two. */
+/* Feeds inih one stripped line. It would treat an indented line as a continuation, and split a long
+ * one in two. */
 static char *next_line(char *buffer, int size, void *context)
 {
     struct reading *reading = context;
@@ -73,7 +74,7 @@ static char *next_line(char *buffer, int size, void *context)
     return NULL;
 }
 
-/* Without its quotes, or a comment after it. */
+/* The value without its quotes or a trailing comment. */
 static char *bare_value(const char *value)
 {
     g_auto(GStrv) quoted = g_regex_split_simple("^([\"'])(.*)\\1\\s*(?:#.*)?$", value, 0, 0);

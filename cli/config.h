@@ -9,17 +9,18 @@
 struct config_sections {
     const char *word;
     const struct option_spec *options;
-    void *(*open)(void *target, const char *name); /* gives the target of those */
+    /* Returns the struct that the named section's options are parsed into. */
+    void *(*open)(void *target, const char *name);
 };
 
 struct config_kind {
     const char *name;    /* for messages */
-    const char *section; /* which its keys may be under */
+    const char *section; /* the optional section for its keys */
     const char *example;
     const struct config_sections *named; /* or NULL */
 };
 
-/* Sets in `target` every option in the file but those in `given` (may be NULL), which the command
- * line has set. An error names the file and the line. */
+/* Sets the file's options in `target`, except those in `given`, which the command line has set.
+ * `given` may be NULL. An error names the file and the line. */
 int config_load(const struct config_kind *kind, const char *path, const struct option_spec *options,
                 GHashTable *given, void *target, struct error *error);

@@ -2,8 +2,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "backends/cost/estimate.h"
-#include "backends/cost/report.h"
+#include "admin/cost/estimate.h"
+#include "admin/cost/report.h"
 #include "base/path.h"
 #include "cli/cost_tables.h"
 #include "cli/prices.h"
@@ -93,7 +93,7 @@ static int check_usage(const struct invocation *invocation, struct error *error)
 static void show(const struct cost_arguments *arguments, const json_t *result)
 {
     if (arguments->common.json) {
-        /* Too few digits to show the rounding errors of sums. */
+        /* Limit the digits, to hide the rounding errors of sums. */
         json_dumpf(result, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(12));
         putchar('\n');
     } else if (arguments->html) {

@@ -1,6 +1,6 @@
 #include "cli/cost_tables.h"
 
-#include "backends/cost/report.h"
+#include "admin/cost/report.h"
 #include "base/text.h"
 #include "cli/output.h"
 

@@ -65,7 +65,8 @@ static char *find_cache(const struct invocation *invocation)
     return mount_default_caches();
 }
 
-/* The file's keys are matched with the flags of `mount`, so those that were given are too. */
+/* The file's keys are the options of `mount`. So doctor's flags are mapped to those options, to let
+ * them override the file. */
 static int load_config(struct invocation *invocation, struct error *error)
 {
     g_autoptr(GHashTable) given = g_hash_table_new(NULL, NULL);

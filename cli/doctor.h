@@ -1,5 +1,4 @@
-/* The checks of `ckptfs doctor`. Each adds {check, result, detail, remedy} to the array `findings`.
- */
+/* The checks of `ckptfs doctor`. Each appends {check, result, detail, remedy} to `findings`. */
 #pragma once
 
 #include <jansson.h>
@@ -19,6 +18,5 @@ void doctor_find(json_t *findings, const char *check, enum finding finding, cons
 
 /* FUSE, passthrough, the disk that holds or would hold `cache`, and GPUDirect. */
 void doctor_check_machine(json_t *findings, const char *cache);
-/* Unless `read_only`, writes some small objects under the archive's own folder, and deletes them.
- */
+/* Unless `read_only`, writes some small objects under .ckptfs/doctor/, and deletes them. */
 void doctor_check_archive(json_t *findings, struct store *store, bool read_only);

@@ -1,6 +1,6 @@
-/* What an archive offers a mount, found by trying each kind of request. */
+/* Checks that an archive supports a mount, by trying each kind of request. */
+#include "admin/lifecycle/apply.h"
 #include "backends/archive/archive.h"
-#include "backends/cost/lifecycle.h"
 #include "base/clock.h"
 #include "base/crc32c.h"
 #include "base/path.h"
@@ -8,7 +8,7 @@
 #include "base/text.h"
 #include "cli/doctor.h"
 
-/* Saves are ordered, and the trash expires, by the nodes' clocks. */
+/* The order of saves and the expiry of the trash depend on the nodes' clocks. */
 #define CLOCK_TOLERANCE MINUTE
 #define GRANT "grant what the message names; the manual's page on stores lists all that is needed"
 

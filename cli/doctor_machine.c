@@ -1,4 +1,4 @@
-/* What this machine offers a mount. A trial mount tells more than any list of requirements. */
+/* Checks that this machine supports a mount, mainly by making a trial mount. */
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <linux/magic.h>
@@ -16,7 +16,8 @@
 
 #define MOVE_CACHE "give --cache a directory on a local NVMe disk with ext4 or XFS"
 
-/* Runs this program. `*output`, the caller's, is its stdout, or if it fails its complaint. */
+/* Runs ckptfs itself. `*output`, which the caller frees, is its stdout, or its stderr if it
+ * fails. */
 static bool run_self(const char *const *words, char **output)
 {
     g_autofree char *self = g_file_read_link("/proc/self/exe", NULL);
@@ -114,7 +115,7 @@ static char *nearest_existing(const char *path)
 static void check_cache(json_t *findings, const char *cache)
 {
     g_autofree char *existing = nearest_existing(cache);
-    /* A cache tolerates names that begin so. */
+    /* This prefix does not stop the directory from being used as a new cache. */
     g_autofree char *place = g_build_filename(existing, "ckptfs.doctor-XXXXXX", NULL);
     struct statfs disk;
     auto_close int fd = open(existing, O_RDONLY | O_DIRECTORY | O_CLOEXEC);

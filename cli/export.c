@@ -7,6 +7,7 @@
 #include "cli/command.h"
 #include "cli/output.h"
 #include "cli/progress.h"
+#include "formats/export/account.h"
 #include "formats/export/plan.h"
 #include "formats/export/roles.h"
 
@@ -65,6 +66,18 @@ static void show_note(G_GNUC_UNUSED void *context, const char *text)
     (void)fprintf(stderr, "note: %s\n", line);
 }
 
+static void show_warning(G_GNUC_UNUSED void *context, const char *text)
+{
+    g_autofree char *line = text_printable(text);
+    (void)fprintf(stderr, "warning: %s\n", line);
+}
+
+static const char *fate_name(enum fate fate)
+{
+    static const char *const names[] = {"discarded", "exported", "copied", "left_over"};
+    return names[fate];
+}
+
 static json_t *json_text(const char *text)
 {
     g_autofree char *valid = text ? g_utf8_make_valid(text, -1) : NULL;
@@ -76,10 +89,11 @@ static json_t *describe_tensor(const struct tensor *tensor)
     json_t *shape = tensor->dtype ? json_array() : json_null();
     for (unsigned i = 0; i < tensor->shape.rank; i++)
         json_array_append_new(shape, json_integer((json_int_t)tensor->shape.sizes[i]));
-    return json_pack("{sosssoss?sosIss?}", "name", json_text(tensor->name), "role",
+    return json_pack("{sosssoss?sosIss?ss}", "name", json_text(tensor->name), "role",
                      role_name(tensor->role), "exported_as", json_text(tensor->exported_name),
                      "dtype", tensor->dtype ? tensor->dtype->torch : NULL, "shape", shape, "bytes",
-                     (json_int_t)tensor_bytes(tensor), "problem", tensor->obstacle);
+                     (json_int_t)tensor_bytes(tensor), "problem", tensor->obstacle, "fate",
+                     fate_name(tensor->fate));
 }
 
 static void list_as_json(const struct plan *plan)
@@ -89,22 +103,27 @@ static void list_as_json(const struct plan *plan)
         json_array_append_new(tensors, describe_tensor(tensor));
     json_t *files = json_array();
     FOR_EACH (struct side_file, file, plan->catalog->side_files)
-        json_array_append_new(files,
-                              json_pack("{sosssI}", "name", json_text(file->name), "role",
-                                        role_name(file->role), "bytes", (json_int_t)file->bytes));
+        if (file->fate == FATE_DISCARDED)
+            json_array_append_new(files, json_pack("{sosssI}", "name", json_text(file->name),
+                                                   "role", role_name(file->role), "bytes",
+                                                   (json_int_t)file->bytes));
     json_auto_t *listing =
         json_pack("{sososo}", "key", json_text(plan->key), "tensors", tensors, "files", files);
+    json_object_update_new(listing, account_make(plan->catalog));
     print_json(listing);
 }
 
-static void add_row(struct table *table, const char *role, const char *name, const char *type,
-                    uint64_t bytes)
+static void add_row(struct table *table, enum tensor_role role, enum fate fate, const char *name,
+                    const char *type, uint64_t bytes)
 {
     g_autofree char *size = text_size(bytes);
-    table_add(table, "%s", role);
+    table_add(table, "%s", role_name(role));
     table_add(table, "%s", size);
     table_add(table, "%s", type);
-    table_add(table, "%s", name);
+    table_add(table, "%s%s", name,
+              fate == FATE_COPIED      ? " (copied)"
+              : fate == FATE_LEFT_OVER ? " (left over)"
+                                       : "");
 }
 
 static void add_tensor(struct table *table, const struct tensor *tensor)
@@ -114,7 +133,7 @@ static void add_tensor(struct table *table, const struct tensor *tensor)
         g_string_append_printf(type, "%s%" PRIu64, i ? "x" : " ", tensor->shape.sizes[i]);
     g_autofree char *name = g_strjoin(
         " ", tensor->exported_name ? tensor->exported_name : tensor->name, tensor->obstacle, NULL);
-    add_row(table, role_name(tensor->role), name, type->str, tensor_bytes(tensor));
+    add_row(table, tensor->role, tensor->fate, name, type->str, tensor_bytes(tensor));
 }
 
 static void list_as_table(const struct catalog *catalog)
@@ -135,7 +154,8 @@ static void list_as_table(const struct catalog *catalog)
         }
         FOR_EACH (struct side_file, file, catalog->side_files) {
             if (file->role == role) {
-                add_row(&table, role_name(role), file->name, "file", file->bytes);
+                g_autofree char *name = g_strjoin(" ", file->name, file->obstacle, NULL);
+                add_row(&table, role, file->fate, name, "file", file->bytes);
                 bytes += file->bytes;
             }
         }
@@ -169,20 +189,21 @@ static int list(const char *checkpoint, const struct export_options *options, bo
 
 static void print_result(const char *output, const struct export_result *result, bool json)
 {
+    size_t files = json_object_size(result->files);
     if (json) {
         json_auto_t *summary = json_pack(
             "{sosIsIsIsIsI}", "path", json_text(output), "tensors", (json_int_t)result->tensors,
-            "files", (json_int_t)result->files, "bytes", (json_int_t)result->bytes, "weight_bytes",
+            "files", (json_int_t)files, "bytes", (json_int_t)result->bytes, "weight_bytes",
             (json_int_t)result->weight_bytes, "left_out_bytes", (json_int_t)result->left_out_bytes);
+        json_object_update(summary, result->account);
         print_json(summary);
         return;
     }
     g_autofree char *path = text_printable(output);
     g_autofree char *size = text_size(result->bytes);
     g_autofree char *left_out = text_size(result->left_out_bytes);
-    printf("exported %u tensor%s to %s (%s in %u file%s), leaving out %s\n", result->tensors,
-           result->tensors == 1 ? "" : "s", path, size, result->files,
-           result->files == 1 ? "" : "s", left_out);
+    printf("exported %u tensor%s to %s (%s in %zu file%s), leaving out %s\n", result->tensors,
+           result->tensors == 1 ? "" : "s", path, size, files, files == 1 ? "" : "s", left_out);
 }
 
 static int run_export(struct invocation *invocation, struct error *error)
@@ -204,6 +225,7 @@ static int run_export(struct invocation *invocation, struct error *error)
         .ranks = arguments->ranks,
         .no_sync = arguments->no_sync,
         .note = show_note,
+        .warn = show_warning,
         .progress = show_progress,
         .context = &display,
     };
@@ -211,7 +233,7 @@ static int run_export(struct invocation *invocation, struct error *error)
         return exit_status(list(checkpoint, &options, arguments->common.json, error));
 
     catch_signals();
-    struct export_result result;
+    auto_export_result struct export_result result = {0};
     int rc = export_checkpoint(checkpoint, output, &options, &result, error);
     progress_end(&display.progress);
     if (rc == 0)
@@ -227,12 +249,10 @@ const struct command command_export = {
     .optional_operands = 1,
     .summary = "write a checkpoint's weights as safetensors, for inference",
     .description =
-        "Writes the model in CHECKPOINT to the new directory OUTDIR as safetensors, with its "
-        "config\n"
-        "and tokenizer, and without optimizer, scheduler or RNG state. Reads DCP, torch.save,\n"
-        "Lightning, Trainer and Accelerate checkpoints, in a mount or not. OUTDIR appears whole "
-        "or\n"
-        "not at all.",
+        "Writes the model in CHECKPOINT to the new directory OUTDIR as safetensors. Optimizer,\n"
+        "scheduler, RNG and trainer state are left out, and everything else is copied. Reads DCP,\n"
+        "torch.save, Lightning, Trainer and Accelerate checkpoints, in a mount or not. OUTDIR\n"
+        "appears whole or not at all.",
     .options =
         (const struct option_spec[]){
             {"dtype", "TYPE", export_parse_dtype, OWN(dtype), "keep",

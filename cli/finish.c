@@ -3,22 +3,24 @@
  *   2. Each is exported under a staging name.
  *   3. The receipt records them, and only then do they get their names. So weights that the receipt
  *      does not account for are somebody else's, and are never touched.
- *   4. The daemon archives and verifies them, and trashes the checkpoints. */
+ *   4. The daemon archives and verifies them, and trashes the checkpoints that finish_keep.c does
+ *      not spare. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/file.h>
 
-#include "base/file.h"
 #include "base/path.h"
 #include "base/scope.h"
+#include "base/text.h"
+#include "cli/finish_keep.h"
+#include "cli/finish_output.h"
 #include "cli/finish_report.h"
+#include "cli/finish_saves.h"
 #include "cli/output.h"
 #include "cli/prices.h"
 #include "cli/progress.h"
 #include "formats/export/export.h"
-#include "fs/control.h"
-
-#define STAGING ".finishing"
+#include "fs/control/protocol.h"
 
 struct finish_arguments {
     struct arguments common;
@@ -35,7 +37,6 @@ struct finisher {
     struct client *client;
     struct finish_plan *plan;
     int64_t deadline;
-    bool fresh[FINISH_ROLES]; /* exported by this try */
     uint64_t new_bytes;
     struct progress progress;
 };
@@ -90,56 +91,6 @@ static int locate_best(const struct finisher *finisher, char **path, struct erro
     return 0;
 }
 
-enum output {
-    OUTPUT_ABSENT,
-    OUTPUT_LOST, /* a node was lost with the tensors, after the small files were archived */
-    OUTPUT_WHOLE,
-    OUTPUT_OTHER,
-};
-
-static enum output judge_output(const struct role *role, const char *directory)
-{
-    struct stat attributes;
-    if (lstat(directory, &attributes) < 0 && errno == ENOENT)
-        return OUTPUT_ABSENT;
-    unsigned intact = 0, missing = 0, changed = 0;
-    const char *name;
-    const json_t *size;
-    json_object_foreach (json_object_get(role->receipt, "files"), name, size) {
-        g_autofree char *path = g_build_filename(directory, name, NULL);
-        if (!g_str_has_suffix(name, ".safetensors"))
-            continue;
-        if (stat(path, &attributes) < 0)
-            ++*(errno == ENOENT ? &missing : &changed);
-        else
-            ++*(attributes.st_size == json_integer_value(size) ? &intact : &changed);
-    }
-    if (changed > 0 || (intact > 0) == (missing > 0))
-        return OUTPUT_OTHER;
-    return intact > 0 ? OUTPUT_WHOLE : OUTPUT_LOST;
-}
-
-/* 1 if the role has yet to be exported. */
-static int check_output(const struct finisher *finisher, const struct role *role,
-                        struct error *error)
-{
-    g_autofree char *directory = finish_absolute_output(finisher->plan, role->name);
-    const char *checkpoint = field_text(role->receipt, "checkpoint");
-    enum output output = judge_output(role, directory);
-    if (output == OUTPUT_WHOLE && role_is_exported(role))
-        return 0;
-    if (output == OUTPUT_OTHER || output == OUTPUT_WHOLE)
-        return error_set(error, -EEXIST,
-                         "%s exists, and is not what finish exported from %s; rename or remove it",
-                         directory, checkpoint);
-    if (!role->source)
-        return error_set(error, -ENOENT,
-                         "the %s checkpoint, %s, is gone and so are its weights; `ckptfs undelete` "
-                         "it, or remove " FINISH_FOLDER "/" FINISH_RECEIPT " to choose afresh",
-                         role->name, checkpoint);
-    return 1;
-}
-
 static int show_progress(void *context, uint64_t done, uint64_t total)
 {
     struct finisher *finisher = context;
@@ -150,55 +101,39 @@ static int show_progress(void *context, uint64_t done, uint64_t total)
                                  : 0;
 }
 
-static char *staged_path(const struct finisher *finisher, const struct role *role)
+static void show_warning(G_GNUC_UNUSED void *context, const char *text)
 {
-    g_autofree char *name = path_join(STAGING, role->name);
-    return finish_absolute_output(finisher->plan, name);
+    g_autofree char *line = text_printable(text);
+    (void)fprintf(stderr, "warning: %s\n", line);
 }
 
-static int note_files(const struct role *role, const char *directory, struct error *error)
-{
-    g_autoptr(GPtrArray) names = NULL;
-    auto_close int fd = or_errno(open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-    int rc = fd < 0 ? fd : file_list(fd, "", &names);
-    json_t *files = json_object();
-    json_object_set_new(role->receipt, "files", files);
-    for (guint i = 0; rc == 0 && i < names->len; i++) {
-        struct stat attributes = {0};
-        rc = or_errno(fstatat(fd, names->pdata[i], &attributes, 0));
-        json_object_set_new(files, names->pdata[i], json_integer(attributes.st_size));
-    }
-    return rc < 0 ? error_system(error, rc, "cannot list %s", directory) : 0;
-}
-
-static int run_export(struct finisher *finisher, const struct role *role, const char *staged,
+/* Only inspects, unless `write` is set. */
+static int run_export(struct finisher *finisher, const struct role *role, bool write,
                       struct export_result *result, struct error *error)
 {
-    const struct finish_arguments *arguments = finisher->arguments;
-    if (field_number(role->source, "members") > 1)
-        return error_set(error, EXPORT_UNSUPPORTED, "it is several files, not one or a directory");
     g_autofree char *source = client_absolute(finisher->client, field_text(role->source, "path"));
-    struct export_options options = {.dtype = arguments->dtype,
-                                     .key = arguments->key,
+    g_autofree char *staged = finish_staged_path(finisher->plan, role);
+    bool is_all_inside = !field_flag(role->source, "checkpoint") &&
+                         save_has_fixed_name(finisher->plan, role->source) &&
+                         g_file_test(source, G_FILE_TEST_IS_DIR);
+    if (field_number(role->source, "members") > 1 && !is_all_inside)
+        return error_set(error, EXPORT_UNSUPPORTED, "it is several files, not one or a directory");
+    struct export_options options = {.dtype = finisher->arguments->dtype,
+                                     .key = finisher->arguments->key,
+                                     .must_be_complete = true,
+                                     .warn = show_warning,
                                      .progress = show_progress,
                                      .context = finisher};
-    int rc = export_inspect(source, &options, result, error);
-    if (rc == 0 && result->ranks_unproven)
-        return error_set(error, EXPORT_UNSUPPORTED,
-                         "its files do not record how many ranks wrote them; `ckptfs export "
-                         "--ranks` checks that");
-    if (rc == 0 && !arguments->dry_run)
-        rc = export_checkpoint(source, staged, &options, result, error);
+    int rc = write ? export_checkpoint(source, staged, &options, result, error)
+                   : export_inspect(source, &options, result, error);
     progress_end(&finisher->progress);
     return finish_explain_cold(finisher->plan, role->source, rc, error);
 }
 
-static int export_role(struct finisher *finisher, enum role_index index, struct error *error)
+static int export_role(struct finisher *finisher, struct role *role, struct error *error)
 {
-    const struct role *role = &finisher->plan->roles[index];
-    g_autofree char *staged = staged_path(finisher, role);
-    struct export_result result = {0};
-    int rc = run_export(finisher, role, staged, &result, error);
+    auto_export_result struct export_result result = {0};
+    int rc = run_export(finisher, role, !finisher->arguments->dry_run, &result, error);
     /* A key that the user gave and that does not fit is a mistake, and no property of the run. */
     if (rc == EXPORT_UNSUPPORTED || (rc == EXPORT_AMBIGUOUS && !finisher->arguments->key)) {
         g_autofree char *why = g_utf8_make_valid(error->message, -1);
@@ -210,67 +145,61 @@ static int export_role(struct finisher *finisher, enum role_index index, struct 
 
     g_autofree char *weights = path_join(FINISH_FOLDER, role->name);
     json_object_del(role->receipt, "not_exported");
-    json_object_update_new(
-        role->receipt, json_pack("{ss sI}", "weights", weights, "bytes", (json_int_t)result.bytes));
-    finisher->fresh[index] = true;
+    json_object_update_new(role->receipt,
+                           json_pack("{ss sI sO sO}", "weights", weights, "bytes",
+                                     (json_int_t)result.bytes, "files", result.files, "discarded",
+                                     json_object_get(result.account, "discarded")));
+    role->is_staged = true;
     finisher->new_bytes += result.bytes;
-    return finisher->arguments->dry_run ? 0 : note_files(role, staged, error);
+    return 0;
+}
+
+/* A receipt without `discarded` is from a ckptfs that exported only the model and its config. */
+static void check_older_export(struct finisher *finisher, struct role *role)
+{
+    if (!role->source || json_object_get(role->receipt, "discarded"))
+        return;
+    auto_export_result struct export_result result = {0};
+    struct error ignored;
+    role->lacks_files = run_export(finisher, role, false, &result, &ignored) < 0 ||
+                        json_array_size(json_object_get(result.account, "copied")) > 0 ||
+                        json_array_size(json_object_get(result.account, "extra")) > 0;
+    if (!role->lacks_files)
+        json_object_set(role->receipt, "discarded", json_object_get(result.account, "discarded"));
 }
 
 static int export_roles(struct finisher *finisher, struct error *error)
 {
-    const struct role *roles = finisher->plan->roles;
+    struct role *roles = finisher->plan->roles;
     int wanted[FINISH_ROLES] = {0};
-    for (enum role_index i = 0; i < FINISH_ROLES; i++)
-        if (roles[i].receipt && (wanted[i] = check_output(finisher, &roles[i], error)) < 0)
+    for (enum role_index i = 0; i < FINISH_ROLES; i++) {
+        wanted[i] = roles[i].receipt ? finish_check_output(finisher->plan, &roles[i], error) : 0;
+        if (wanted[i] < 0)
             return wanted[i];
-    int rc = 0;
-    for (enum role_index i = 0; rc == 0 && i < FINISH_ROLES; i++)
-        rc = wanted[i] ? export_role(finisher, i, error) : 0;
-    return rc;
-}
-
-static int put_in_place(const struct finisher *finisher, const struct role *role,
-                        struct error *error)
-{
-    g_autofree char *staged = staged_path(finisher, role);
-    g_autofree char *directory = finish_absolute_output(finisher->plan, role->name);
-    /* Makes way where only the small files are left. Anything else there fails the rename. */
-    const char *name;
-    const json_t *size;
-    if (judge_output(role, directory) == OUTPUT_LOST)
-        json_object_foreach (json_object_get(role->receipt, "files"), name, size) {
-            g_autofree char *leftover = g_build_filename(directory, name, NULL);
-            (void)unlink(leftover);
-        }
-    return rename(staged, directory) < 0 ? error_system(error, -errno, "cannot make %s", directory)
-                                         : 0;
-}
-
-static int clear_staging(int run_fd, struct error *error)
-{
-    int rc = file_remove_tree(run_fd, FINISH_FOLDER "/" STAGING);
-    return rc < 0 ? error_system(error, rc, "cannot remove " FINISH_FOLDER "/" STAGING) : 0;
+    }
+    for (enum role_index i = 0; i < FINISH_ROLES; i++) {
+        int rc = wanted[i] ? export_role(finisher, &roles[i], error) : 0;
+        if (rc < 0)
+            return rc;
+        if (!wanted[i])
+            check_older_export(finisher, &roles[i]);
+    }
+    finish_choose_kept(finisher->plan);
+    return 0;
 }
 
 static int make_weights(struct finisher *finisher, int run_fd, struct error *error)
 {
-    const struct finish_plan *plan = finisher->plan;
     int rc = export_roles(finisher, error);
-    if (rc == 0 && mkdirat(run_fd, FINISH_FOLDER, 0777) < 0 && errno != EEXIST)
-        rc = error_system(error, -errno, "cannot make " FINISH_FOLDER);
     if (rc == 0)
-        rc = finish_write_receipt(plan, error);
-    for (enum role_index i = 0; rc == 0 && i < FINISH_ROLES; i++)
-        rc = finisher->fresh[i] ? put_in_place(finisher, &plan->roles[i], error) : 0;
-    int cleared = clear_staging(run_fd, rc < 0 ? NULL : error);
+        rc = finish_publish(finisher->plan, run_fd, error);
+    int cleared = finish_clear_staging(run_fd, rc < 0 ? NULL : error);
     return rc < 0 ? rc : cleared;
 }
 
 static int conclude(const struct finisher *finisher, struct error *error)
 {
     const struct finish_plan *plan = finisher->plan;
-    bool keep_optimizer = finisher->arguments->keep_optimizer;
     json_t *verify = json_array();
     for (const struct role *role = plan->roles; role < plan->roles + FINISH_ROLES; role++) {
         g_autofree char *weights = finish_output(plan, role->name);
@@ -278,20 +207,24 @@ static int conclude(const struct finisher *finisher, struct error *error)
             json_array_append_new(verify, json_string(weights));
     }
     json_t *keep = json_array();
-    const json_t *saves = json_object_get(plan->survey, "saves");
-    for (size_t i = 0; i < json_array_size(saves); i++) {
-        const json_t *save = json_array_get(saves, i);
-        if (finish_keeps_whole(plan, save, keep_optimizer))
-            json_array_append(verify, json_object_get(save, "path"));
+    json_t *fixed_names = json_array();
+    const json_t *save;
+    FOR_EACH_SAVE (save, plan) {
+        json_t *path = json_object_get(save, "path");
+        bool stays = *field_text(save, "stays");
+        if (finish_keeps_whole(plan, save))
+            json_array_append(verify, path);
         /* The daemon spares pinned checkpoints, and other saves, by itself. */
-        if (field_flag(save, "checkpoint") && !field_flag(save, "pinned") &&
-            finish_why_kept(plan, save, keep_optimizer))
-            json_array_append(keep, json_object_get(save, "path"));
+        if (stays && field_flag(save, "checkpoint") && !field_flag(save, "pinned"))
+            json_array_append(keep, path);
+        if (!stays && save_has_fixed_name(plan, save))
+            json_array_append(fixed_names, path);
     }
     json_auto_t *unused = NULL;
     return call(finisher, "finish",
-                json_pack("{sO so so}", "fingerprint", json_object_get(plan->survey, "fingerprint"),
-                          "verify", verify, "keep", keep),
+                json_pack("{sO so so so}", "fingerprint",
+                          json_object_get(plan->survey, "fingerprint"), "verify", verify, "keep",
+                          keep, "also_trash", fixed_names),
                 &unused, error);
 }
 
@@ -315,8 +248,9 @@ static int finish(struct finisher *finisher, struct error *error)
     int rc = run_fd < 0 ? run_fd : 0;
     if (rc == 0 && finisher->arguments->best)
         rc = locate_best(finisher, &best, error);
+    /* What is staged may never have been synced. If it can't be removed, the export refuses it. */
     if (rc == 0 && !dry_run)
-        (void)clear_staging(run_fd, NULL);
+        (void)finish_clear_staging(run_fd, NULL);
     if (rc == 0)
         rc = call(finisher, "finish-survey", json_pack("{sb}", "dry_run", dry_run),
                   &finisher->plan->survey, error);
@@ -332,7 +266,8 @@ static int run_finish(struct invocation *invocation, struct error *error)
     const struct finish_arguments *arguments = (const void *)invocation->arguments;
     int64_t timeout = arguments->common.timeout;
     auto_client struct client client = {0};
-    auto_finish_plan struct finish_plan plan = {.client = &client, .force = arguments->force};
+    auto_finish_plan struct finish_plan plan = {
+        .client = &client, .force = arguments->force, .keep_optimizer = arguments->keep_optimizer};
     struct finisher finisher = {
         .arguments = arguments,
         .client = &client,
@@ -346,8 +281,7 @@ static int run_finish(struct invocation *invocation, struct error *error)
         finish(&finisher, error) < 0)
         return EXIT_FAILED;
 
-    json_auto_t *report =
-        finish_report(&plan, arguments->keep_optimizer, finisher.new_bytes, &prices);
+    json_auto_t *report = finish_report(&plan, finisher.new_bytes, &prices);
     json_object_set_new(report, "dry_run", json_boolean(arguments->dry_run));
     if (arguments->common.json)
         print_json(report);
@@ -373,7 +307,7 @@ const struct command command_finish = {
             {"keep-optimizer", NULL, option_flag, OWN(keep_optimizer), NULL,
              "also keep those two checkpoints whole, to resume from", false},
             {"dry-run", NULL, option_flag, OWN(dry_run), NULL,
-             "only show the plan, with bytes and dollars before and after", false},
+             "only show the plan: what would be lost, and bytes and dollars", false},
             {"force", NULL, option_flag, OWN(force), NULL,
              "the job has ended, despite an open log, an upload or steps to go", false},
             {"dtype", "TYPE", export_parse_dtype, OWN(dtype), "keep", "keep, bf16 or fp16", false},

@@ -7,27 +7,29 @@
 #include "base/path.h"
 #include "base/scope.h"
 #include "base/text.h"
+#include "cli/finish_saves.h"
 #include "cli/output.h"
 #include "formats/document.h"
 #include "formats/export/score.h"
 #include "formats/match.h"
+#include "formats/names.h"
 
 #define RECEIPT_VERSION 1
 /* A job that has not saved for this long has ended. */
 #define QUIET_INTERVALS 3
 #define QUIET_MIN (10 * MINUTE)
 
-#define FOR_EACH_SAVE(save, plan)                                                    \
-    for (size_t save##_at = 0; save##_at < json_array_size(saves_of(plan)) &&        \
-                               ((save) = json_array_get(saves_of(plan), save##_at)); \
-         save##_at++)
+#define SAVE_WORD "(model|ckpt|checkpoint|weights)"
+#define NAMED(word) "(" SAVE_WORD "[-_.])?(" word ")([-_.]" SAVE_WORD ")?(\\.\\w+(\\.tar)?)?"
 
 void finish_plan_clear(struct finish_plan *plan)
 {
     g_clear_pointer(&plan->survey, json_decref);
     g_clear_pointer(&plan->receipt, json_decref);
-    for (struct role *role = plan->roles; role < plan->roles + FINISH_ROLES; role++)
+    for (struct role *role = plan->roles; role < plan->roles + FINISH_ROLES; role++) {
         g_clear_pointer(&role->receipt, json_decref);
+        g_clear_pointer(&role->remains, json_decref);
+    }
 }
 
 char *finish_output(const struct finish_plan *plan, const char *name)
@@ -40,52 +42,6 @@ char *finish_absolute_output(const struct finish_plan *plan, const char *name)
 {
     g_autofree char *path = finish_output(plan, name);
     return client_absolute(plan->client, path);
-}
-
-static const json_t *saves_of(const struct finish_plan *plan)
-{
-    return json_object_get(plan->survey, "saves");
-}
-
-static bool is_checkpoint(const json_t *save)
-{
-    return field_flag(save, "checkpoint") && !field_flag(save, "removed");
-}
-
-static bool holds_no_model(const json_t *save)
-{
-    return match_whole("(?!.*(model|weight))(.*[^a-z])?"
-                       "(optim|optimi[sz]er|sched|scheduler|scaler|sampler|rng)s?([^a-z].*)?",
-                       field_text(save, "series"));
-}
-
-static const char *name_in_run(const struct finish_plan *plan, const char *path)
-{
-    size_t length = strlen(plan->client->path);
-    return path + length + (length > 0 && path[length]);
-}
-
-static const json_t *find_save(const struct finish_plan *plan, const char *key, const char *value)
-{
-    const json_t *save;
-    FOR_EACH_SAVE (save, plan)
-        if (!field_flag(save, "removed") && g_str_equal(field_text(save, key), value))
-            return save;
-    return NULL;
-}
-
-/* `series` may be NULL for any. */
-static const json_t *find_newest(const struct finish_plan *plan, const char *series,
-                                 bool with_model)
-{
-    const json_t *newest = NULL;
-    const json_t *save;
-    FOR_EACH_SAVE (save, plan)
-        if (is_checkpoint(save) && !(with_model && holds_no_model(save)) &&
-            (!series || g_str_equal(field_text(save, "series"), series)) &&
-            field_number(save, "saved") >= field_number(newest, "saved"))
-            newest = save;
-    return newest;
 }
 
 static int read_receipt(struct finish_plan *plan, struct error *error)
@@ -107,20 +63,6 @@ static int read_receipt(struct finish_plan *plan, struct error *error)
     return version < 1
                ? error_set(error, -EBADMSG, "%s is damaged, or is not ckptfs's; move it away", path)
                : 0;
-}
-
-int finish_write_receipt(const struct finish_plan *plan, struct error *error)
-{
-    for (const struct role *role = plan->roles; role < plan->roles + FINISH_ROLES; role++)
-        json_object_set(plan->receipt, role->name, role->receipt ? role->receipt : json_null());
-    g_autofree char *path = finish_absolute_output(plan, FINISH_RECEIPT);
-    g_autofree char *text = json_dumps(plan->receipt, JSON_INDENT(2));
-    g_autofree char *lines = g_strconcat(text, "\n", NULL);
-    g_autoptr(GError) failure = NULL;
-    GFileSetContentsFlags flags = G_FILE_SET_CONTENTS_CONSISTENT | G_FILE_SET_CONTENTS_DURABLE;
-    return g_file_set_contents_full(path, lines, -1, flags, 0666, &failure)
-               ? 0
-               : error_set(error, -EIO, "%s", failure->message);
 }
 
 static json_t *time_text(int64_t time)
@@ -158,13 +100,13 @@ static int describe(const struct finish_plan *plan, struct role *role, struct er
     const struct passwd *owner = getpwuid((uid_t)field_number(save, "uid"));
     json_t *metric =
         score.has_value ? json_pack("{ss? sf}", "name", score.metric, "value", score.value) : NULL;
-    role->receipt = json_pack(
-        "{ss so? so? so? sO sO so so sO sO}", "checkpoint",
-        name_in_run(plan, field_text(save, "path")), "step", step >= 0 ? json_integer(step) : NULL,
-        "metric", metric, "owner", owner ? json_string(owner->pw_name) : NULL, "uid",
-        json_object_get(save, "uid"), "node", json_object_get(save, "node"), "saved_at",
-        time_text(field_number(save, "saved")), "finished_at", time_text(clock_wall()), "series",
-        json_object_get(save, "series"), "id", json_object_get(save, "id"));
+    role->receipt =
+        json_pack("{ss so? so? so? sO sO so so sO sO}", "checkpoint", save_name_in_run(plan, save),
+                  "step", step >= 0 ? json_integer(step) : NULL, "metric", metric, "owner",
+                  owner ? json_string(owner->pw_name) : NULL, "uid", json_object_get(save, "uid"),
+                  "node", json_object_get(save, "node"), "saved_at",
+                  time_text(field_number(save, "saved")), "finished_at", time_text(clock_wall()),
+                  "series", json_object_get(save, "series"), "id", json_object_get(save, "id"));
     return 0;
 }
 
@@ -175,7 +117,7 @@ static bool recall(const struct finish_plan *plan, struct role *role)
     if (!json_is_object(earlier))
         return false;
     role->receipt = json_incref(earlier);
-    role->source = find_save(plan, "id", field_text(earlier, "id"));
+    role->source = saves_find(plan, "id", field_text(earlier, "id"));
     return true;
 }
 
@@ -213,13 +155,71 @@ static int check_ended(const struct finish_plan *plan, const json_t *final, stru
                      field_text(final, "path"), age, score.steps_left);
 }
 
-static int choose_final(struct finish_plan *plan, bool settled, struct error *error)
+static bool is_named_as_model(const json_t *save)
+{
+    return !save_is_named_as_state(save);
+}
+
+static bool can_be_final(const json_t *save)
+{
+    return !save_is_named_as_state(save) && !save_is_named_as_best(save);
+}
+
+static const json_t *find_newest_checkpoint(const struct finish_plan *plan)
+{
+    const json_t *newest = saves_newest(plan, NULL, can_be_final);
+    newest = newest ? newest : saves_newest(plan, NULL, is_named_as_model);
+    return newest ? newest : saves_newest(plan, NULL, NULL);
+}
+
+/* A directory named final often holds the best weights, as after load_best_model_at_end. */
+static bool is_named_as_last(const char *name)
+{
+    return match_whole(NAMED("last|latest|ckpt|checkpoint"), name) ||
+           (match_whole(NAMED("final"), name) && name_is_tensor_file(name));
+}
+
+/* The newest save such as last.pt or ckpt.pt, or else the run's only file of weights. */
+static const json_t *find_overwritten(const struct finish_plan *plan)
+{
+    const json_t *earlier = json_object_get(plan->receipt, plan->roles[FINISH_FINAL].name);
+    const json_t *newest = NULL;
+    const json_t *other = NULL;
+    unsigned others = 0;
+    const json_t *save;
+    FOR_EACH_SAVE (save, plan) {
+        const char *name = save_name_in_run(plan, save);
+        if (!save_has_fixed_name(plan, save) || !can_be_final(save))
+            continue;
+        if (is_named_as_last(name) || g_str_equal(name, field_text(earlier, "checkpoint"))) {
+            newest = field_number(save, "saved") >= field_number(newest, "saved") ? save : newest;
+        } else if (name_is_tensor_file(name)) {
+            other = save;
+            others++;
+        }
+    }
+    bool is_alone = others == 1 && !json_is_object(earlier) && !saves_newest(plan, NULL, NULL);
+    return newest ? newest : is_alone ? other : NULL;
+}
+
+/* An older ckptfs left overwritten saves out of `covers`. */
+static bool predates_receipt(const struct finish_plan *plan, const json_t *save)
+{
+    const json_t *final = json_object_get(plan->receipt, plan->roles[FINISH_FINAL].name);
+    json_auto_t *saved = time_text(field_number(save, "saved"));
+    return strcmp(json_string_value(saved), field_text(final, "finished_at")) < 0;
+}
+
+static int choose_final(struct finish_plan *plan, const json_t *overwritten, bool settled,
+                        struct error *error)
 {
     struct role *final = &plan->roles[FINISH_FINAL];
     if (settled && recall(plan, final))
         return 0;
-    const json_t *newest = find_newest(plan, NULL, true);
-    newest = newest ? newest : find_newest(plan, NULL, false);
+    const json_t *newest = find_newest_checkpoint(plan);
+    if (overwritten && (!newest || !can_be_final(newest) ||
+                        field_number(overwritten, "saved") > field_number(newest, "saved")))
+        newest = overwritten;
     if (newest) {
         int rc = check_ended(plan, newest, error);
         return rc < 0 ? rc : assign(plan, final, newest, error);
@@ -229,7 +229,7 @@ static int choose_final(struct finish_plan *plan, bool settled, struct error *er
     const json_t *save;
     FOR_EACH_SAVE (save, plan)
         if (*field_text(save, "series") && !field_flag(save, "removed")) {
-            g_autofree char *below = path_parent(name_in_run(plan, field_text(save, "path")));
+            g_autofree char *below = path_parent(save_name_in_run(plan, save));
             return error_set(
                 error, -ENOENT,
                 "%s has no checkpoints of its own; finish each run below it, such as %s", run,
@@ -245,7 +245,7 @@ static int find_named_best(const struct finish_plan *plan, char **path, struct e
     const json_t *target;
     json_object_foreach (json_object_get(plan->survey, "links"), name, target)
         if (match_whole("best([._-].*)?", name) &&
-            find_save(plan, "path", json_string_value(target))) {
+            saves_find(plan, "path", json_string_value(target))) {
             *path = g_strdup(json_string_value(target));
             return 0;
         }
@@ -260,6 +260,32 @@ static int find_named_best(const struct finish_plan *plan, char **path, struct e
     return rc;
 }
 
+/* For a run that records no best: best.pt and the like, or else the only checkpoint with that word
+ * in its name. Sets `*path`, the caller's, if there is one. */
+static int find_best_by_name(const struct finish_plan *plan, char **path, struct error *error)
+{
+    const json_t *fixed = NULL;
+    const json_t *numbered = NULL;
+    unsigned count = 0;
+    const json_t *save;
+    FOR_EACH_SAVE (save, plan) {
+        const char *name = save_name_in_run(plan, save);
+        if (save_has_fixed_name(plan, save) && match_whole(NAMED("best"), name)) {
+            if (fixed)
+                return error_set(error, -ENOTUNIQ,
+                                 "both %s and %s could be the best; choose one with --best",
+                                 save_name_in_run(plan, fixed), name);
+            fixed = save;
+        } else if (save_is_checkpoint(save) && save_is_named_as_best(save)) {
+            numbered = save;
+            count++;
+        }
+    }
+    save = fixed ? fixed : count == 1 ? numbered : NULL;
+    *path = save ? g_strdup(field_text(save, "path")) : NULL;
+    return 0;
+}
+
 static int choose_best(struct finish_plan *plan, const char *wanted, bool settled,
                        struct error *error)
 {
@@ -268,9 +294,11 @@ static int choose_best(struct finish_plan *plan, const char *wanted, bool settle
         return 0;
     g_autofree char *path = g_strdup(wanted);
     int rc = wanted ? 0 : find_named_best(plan, &path, error);
+    if (rc == 0 && !path)
+        rc = find_best_by_name(plan, &path, error);
     if (rc < 0)
         return rc;
-    const json_t *save = path ? find_save(plan, "path", path) : NULL;
+    const json_t *save = path ? saves_find(plan, "path", path) : NULL;
     if (save)
         return assign(plan, best, save, error);
 
@@ -288,6 +316,17 @@ static int choose_best(struct finish_plan *plan, const char *wanted, bool settle
                      absolute);
 }
 
+/* A file that was chosen for its name is from now on a checkpoint of the run, and goes to the trash
+ * like one. A directory such as best/ may hold more than its save, and stays. */
+static void count_as_checkpoint(const struct finish_plan *plan, const json_t *chosen)
+{
+    json_t *save;
+    FOR_EACH_SAVE (save, plan)
+        if (save == chosen && save_has_fixed_name(plan, save) &&
+            name_is_tensor_file(save_name_in_run(plan, save)))
+            json_object_set_new(save, "checkpoint", json_true());
+}
+
 int finish_plan_make(struct finish_plan *plan, const char *best, struct error *error)
 {
     plan->roles[FINISH_BEST].name = "best";
@@ -295,47 +334,20 @@ int finish_plan_make(struct finish_plan *plan, const char *best, struct error *e
     int rc = read_receipt(plan, error);
     if (rc < 0)
         return rc;
+    const json_t *overwritten = find_overwritten(plan);
+    long long newest = field_number(saves_newest(plan, NULL, NULL), "saved");
+    if (overwritten && !predates_receipt(plan, overwritten))
+        newest = MAX(newest, field_number(overwritten, "saved"));
     /* With nothing saved since, the earlier choices stand, whatever has gone to the trash. */
-    long long newest = field_number(find_newest(plan, NULL, false), "saved");
     long long covered = field_number(plan->receipt, "covers");
-    rc = choose_final(plan, newest <= covered, error);
+    rc = choose_final(plan, overwritten, newest <= covered, error);
     if (rc == 0)
         rc = choose_best(plan, best, newest <= covered, error);
     json_object_set_new(plan->receipt, "covers", json_integer(MAX(newest, covered)));
+
+    const json_t *chosen = plan->roles[FINISH_BEST].source;
+    if (chosen && match_whole(NAMED("best"), save_name_in_run(plan, chosen)))
+        count_as_checkpoint(plan, chosen);
+    count_as_checkpoint(plan, plan->roles[FINISH_FINAL].source);
     return rc;
-}
-
-static bool goes_with(const json_t *save, const json_t *source)
-{
-    return save == source ||
-           (source && field_number(source, "step") >= 0 &&
-            field_number(save, "step") == field_number(source, "step") &&
-            !g_str_equal(field_text(save, "series"), field_text(source, "series")));
-}
-
-bool finish_keeps_whole(const struct finish_plan *plan, const json_t *save, bool keep_optimizer)
-{
-    for (const struct role *role = plan->roles; role < plan->roles + FINISH_ROLES; role++)
-        if (goes_with(save, role->source) && (keep_optimizer || !role_is_exported(role)))
-            return is_checkpoint(save);
-    return false;
-}
-
-const char *finish_why_kept(const struct finish_plan *plan, const json_t *save, bool keep_optimizer)
-{
-    if (!field_flag(save, "checkpoint"))
-        return "not one of the run's checkpoints";
-    if (field_flag(save, "removed"))
-        return NULL;
-    if (field_flag(save, "pinned"))
-        return "pinned";
-    if (finish_keeps_whole(plan, save, keep_optimizer))
-        return keep_optimizer ? "--keep-optimizer" : "not exported";
-    if (save == plan->roles[FINISH_BEST].source)
-        return NULL;
-    /* It may be another model, such as a moving average or a discriminator. */
-    const char *series = field_text(save, "series");
-    const char *final_series = field_text(plan->roles[FINISH_FINAL].receipt, "series");
-    bool other = *series && *final_series && !g_str_equal(series, final_series);
-    return other && save == find_newest(plan, series, true) ? "the newest of another series" : NULL;
 }

@@ -2,7 +2,9 @@
 
 #include "base/path.h"
 #include "base/text.h"
+#include "cli/finish_saves.h"
 #include "cli/output.h"
+#include "formats/export/export.h"
 
 struct bill {
     uint64_t bytes;
@@ -37,7 +39,26 @@ static bool is_output(const struct finish_plan *plan, const char *path)
     return path_within(path, folder);
 }
 
-json_t *finish_report(const struct finish_plan *plan, bool keep_optimizer, uint64_t new_bytes,
+/* Of an exported checkpoint, only what the export discarded. */
+static void add_losses(json_t *lost, const struct finish_plan *plan, const json_t *save)
+{
+    json_t *path = json_object_get(save, "path");
+    for (const struct role *role = plan->roles; role < plan->roles + FINISH_ROLES; role++) {
+        if (role->source != save)
+            continue;
+        const json_t *parts = json_object_get(role->receipt, "discarded");
+        for (size_t i = 0; i < json_array_size(parts); i++) {
+            json_t *loss = json_pack("{sO}", "path", path);
+            json_object_update(loss, json_array_get(parts, i));
+            json_array_append_new(lost, loss);
+        }
+        return;
+    }
+    json_array_append_new(lost, json_pack("{sO sn sI sn}", "path", path, "role", "bytes",
+                                          (json_int_t)save_bytes(save), "names"));
+}
+
+json_t *finish_report(const struct finish_plan *plan, uint64_t new_bytes,
                       const struct prices *prices)
 {
     struct bill before = {0}, after = {0}, trash = {0};
@@ -46,25 +67,27 @@ json_t *finish_report(const struct finish_plan *plan, bool keep_optimizer, uint6
     add_bytes(&after, prices, STORE_STANDARD, loose_bytes + new_bytes);
     json_t *kept = json_array();
     json_t *trashed = json_array();
-    const json_t *saves = json_object_get(plan->survey, "saves");
-    for (size_t i = 0; i < json_array_size(saves); i++) {
-        const json_t *save = json_array_get(saves, i);
+    json_t *lost = json_array();
+    const json_t *save;
+    FOR_EACH_SAVE (save, plan) {
         const char *path = field_text(save, "path");
-        const char *why = finish_why_kept(plan, save, keep_optimizer);
+        const char *why = field_text(save, "stays");
         if (field_flag(save, "archived"))
             add_save(&before, prices, save);
-        add_save(why ? &after : &trash, prices, save);
-        if (!why)
+        add_save(*why ? &after : &trash, prices, save);
+        if (!*why) {
             json_array_append_new(trashed, json_string(path));
-        else if (!is_output(plan, path))
+            add_losses(lost, plan, save);
+        } else if (!is_output(plan, path)) {
             json_array_append_new(kept, json_pack("{ss ss}", "path", path, "why", why));
+        }
     }
-    return json_pack("{ss sO? sO so s{so sI sO sf} so so}", "run", plan->client->path, "best",
+    return json_pack("{ss sO? sO so so s{so sI sO sf} so so}", "run", plan->client->path, "best",
                      plan->roles[FINISH_BEST].receipt, "final", plan->roles[FINISH_FINAL].receipt,
-                     "kept", kept, "trash", "paths", trashed, "bytes", (json_int_t)trash.bytes,
-                     "seconds", json_object_get(plan->survey, "trash_seconds"),
-                     "early_removal_dollars", trash.early, "before", describe_bill(&before),
-                     "after", describe_bill(&after));
+                     "kept", kept, "lost", lost, "trash", "paths", trashed, "bytes",
+                     (json_int_t)trash.bytes, "seconds",
+                     json_object_get(plan->survey, "trash_seconds"), "early_removal_dollars",
+                     trash.early, "before", describe_bill(&before), "after", describe_bill(&after));
 }
 
 static void print_line(const GString *line)
@@ -93,6 +116,25 @@ static void print_role(const json_t *report, const char *name)
     else
         g_string_append_printf(line, " stays whole: %s", field_text(role, "not_exported"));
     print_line(line);
+}
+
+static void print_losses(const json_t *lost)
+{
+    g_autoptr(GString) line = g_string_new(NULL);
+    for (size_t i = 0; i < json_array_size(lost); i++) {
+        const json_t *loss = json_array_get(lost, i);
+        const char *role = field_text(loss, "role");
+        g_autofree char *size = field_size(loss, "bytes");
+        g_autofree char *names = export_list_names(json_object_get(loss, "names"));
+        if (!*role)
+            g_string_printf(line, "would lose: all of %s (%s)", field_text(loss, "path"), size);
+        else
+            g_string_printf(line, "would lose: %s%s of %s (%s): %s",
+                            g_str_equal(role, "weights") ? "a second copy" : role,
+                            g_str_equal(role, "weights") ? "" : " state", field_text(loss, "path"),
+                            size, names);
+        print_line(line);
+    }
 }
 
 static void print_trash(const json_t *trash, bool dry_run)
@@ -135,6 +177,8 @@ void finish_print(const json_t *report)
         g_string_printf(line, "stays: %s (%s)", field_text(save, "path"), field_text(save, "why"));
         print_line(line);
     }
+    if (field_flag(report, "dry_run"))
+        print_losses(json_object_get(report, "lost"));
     print_trash(json_object_get(report, "trash"), field_flag(report, "dry_run"));
     struct table table = table_new("lrr");
     add_bill(&table, report, "before");

@@ -1,11 +1,12 @@
 /* What `ckptfs finish` prints. docs/retention.md describes the JSON. */
 #pragma once
 
-#include "backends/cost/prices.h"
+#include "admin/cost/prices.h"
 #include "cli/finish_plan.h"
 
-/* `new_bytes` are those of weights that the survey does not have yet. The caller owns the result.
+/*
+ * `new_bytes` are those of weights that the survey does not have yet. The caller owns the result.
  */
-json_t *finish_report(const struct finish_plan *plan, bool keep_optimizer, uint64_t new_bytes,
+json_t *finish_report(const struct finish_plan *plan, uint64_t new_bytes,
                       const struct prices *prices);
 void finish_print(const json_t *report);

@@ -1,4 +1,4 @@
-#include "backends/gc/gc.h"
+#include "admin/gc/gc.h"
 
 #include <errno.h>
 

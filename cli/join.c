@@ -1,6 +1,6 @@
-#include "backends/job/slip.h"
 #include "cli/client.h"
 #include "cli/output.h"
+#include "job/message.h"
 
 struct join_arguments {
     struct arguments common;

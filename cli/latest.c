@@ -16,10 +16,12 @@ static int run_latest(struct invocation *invocation, struct error *error)
 const struct command command_latest = {
     .name = "latest",
     .operands = {"RUN"},
-    .summary = "print the newest checkpoint that can be read whole",
+    .summary = "print the checkpoint to resume from",
     .description =
-        "Prints the absolute path of the newest checkpoint in the directory RUN that can be read\n"
-        "whole, and sets torn saves aside. Fails if there is none.",
+        "Prints the absolute path of the checkpoint in the directory RUN that a job should resume\n"
+        "from: the one that the run's pointer names, or else the newest whole one with training\n"
+        "state. Sets torn saves aside, and says on stderr what it passed over. Fails if there is "
+        "none.",
     .options = (const struct option_spec[]){OPTION_TIMEOUT, {0}},
     .run = run_latest,
 };

@@ -1,4 +1,4 @@
-#include "backends/cost/lifecycle.h"
+#include "admin/lifecycle/apply.h"
 
 #include <errno.h>
 

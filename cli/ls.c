@@ -51,9 +51,9 @@ const struct command command_ls = {
     .operands = {"PATH"},
     .summary = "list checkpoints, where each is, and why",
     .description =
-        "Lists the checkpoints under PATH, oldest first: their state (writing, sealed, torn), "
-        "their\n"
-        "tier (local, both, archive, cold), why they are there, and what happens to them next.",
+        "Lists the checkpoints under PATH, oldest first: their state (writing, sealed, doubtful, "
+        "torn),\n"
+        "their tier (local, both, archive, cold), why they are there, and what happens next.",
     .options = (const struct option_spec[]){OPTION_JSON, {0}},
     .run = run_ls,
 };

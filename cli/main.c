@@ -4,7 +4,7 @@
 #include "cli/command.h"
 #include "cli/mount_helper.h"
 #include "cli/suggest.h"
-#include "fs/control.h"
+#include "fs/control/protocol.h"
 
 static const struct command *const commands[] = {
     &command_mount,     &command_unmount, &command_ls,     &command_status,   &command_latest,
@@ -49,7 +49,7 @@ static const struct command *find_command(const char *name, struct error *error)
             return commands[i];
         suggestion_consider(&nearest, commands[i]->name);
     }
-    /* It is as near to "mount", which is the opposite of what was meant. */
+    /* "umount" is equally close to "mount", which is the opposite of what was meant. */
     if (g_str_equal(name, "umount"))
         nearest.best = command_unmount.name;
     g_autofree char *hint =

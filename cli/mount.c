@@ -15,7 +15,7 @@ static int option_command(const char *text, void *field, struct error *error)
     g_clear_pointer(words, g_strfreev);
     if (!g_shell_parse_argv(text, NULL, words, &failure))
         return error_set(error, -EINVAL, "%s", failure->message);
-    /* The daemon leaves the working directory. */
+    /* Make the path absolute, because the daemon changes its working directory. */
     g_autofree char *program = g_find_program_in_path(**words);
     if (!program)
         return error_set(error, -ENOENT, "'%s' is not a program that can be run", **words);

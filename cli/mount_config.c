@@ -81,7 +81,8 @@ char *mount_default_caches(void)
     return g_build_filename(geteuid() == 0 ? "/var/cache" : g_get_user_cache_dir(), "ckptfs", NULL);
 }
 
-/* The same mountpoint finds its cache again, with whatever was not yet archived. */
+/* The name depends only on the mountpoint, so mounting again finds any work that was not
+ * archived. */
 char *mount_default_cache(const char *mountpoint)
 {
     g_autofree char *parent = mount_default_caches();

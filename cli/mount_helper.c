@@ -3,7 +3,8 @@
 #include "base/path.h"
 #include "base/scope.h"
 
-/* For mount(8) and systemd, or true of every ckptfs mount, or never: it is always nosuid, nodev. */
+/* Options that are meant for mount(8) or systemd, or that make no difference to ckptfs. A mount is
+ * always nosuid and nodev. */
 #define IGNORED                                                                                   \
     "^(defaults|rw|(no)?(auto|users?|suid|dev|(dir|rel|strict)?atime)|nofail|_netdev|exec|async|" \
     "default_permissions|comment=.*|[xX]-.*|)$"

@@ -12,6 +12,6 @@ enum {
 };
 
 bool mount_helper_is_name(const char *program);
-/* The same request as the words of a `ckptfs` command, which the caller frees. With -f, which asks
- * for no real mount, there are none. */
+/* Translates the arguments into those of a `ckptfs` command, which the caller frees. With -f, which
+ * asks for no real mount, the result is empty. */
 int mount_helper_translate(char *const *words, char ***translated, struct error *error);

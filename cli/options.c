@@ -37,7 +37,8 @@ int option_size(const char *text, void *field, struct error *error)
 
 int option_rate(const char *text, void *field, struct error *error)
 {
-    /* Networks are measured in bits, so "10Gb/s" read as bytes would limit nothing. */
+    /* Network speeds are usually in bits. Read as bytes, "10Gb/s" would be too high to limit
+     * anything. */
     if (g_regex_match_simple("([KMGT]i?b|(?i:bit))(/s)?$|(?i:bps)$", text, G_REGEX_RAW, 0))
         return error_set(error, -EINVAL,
                          "'%s' may mean bits; give bytes a second, such as 200M or 1.25GiB/s",

@@ -7,7 +7,8 @@
 
 #include "base/error.h"
 
-/* Reads `text` into the field. On failure it says what is wrong with the text alone. */
+/* Parses `text` into the field. An error describes only the text, and the caller adds the option's
+ * name. */
 typedef int option_parser(const char *text, void *field, struct error *error);
 
 option_parser option_flag;     /* bool */

@@ -32,7 +32,8 @@ static inline bool field_flag(const json_t *object, const char *key)
 char *field_size(const json_t *object, const char *key);
 char *field_age(const json_t *object, const char *key);
 
-/* Exactly as it is, which a script needs, unless it goes to a terminal. */
+/* Prints the path unchanged, as a script needs it, except that it is made printable for a
+ * terminal. */
 void print_path(const char *path);
 void print_json(const json_t *value);
 /* "VERB 3 items (1.5 GiB)", from {items, bytes}. */

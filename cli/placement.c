@@ -91,7 +91,8 @@ const struct command command_rm = {
     .description =
         "Removes the checkpoints under PATH, and moves their archived copies to the trash at "
         "once.\n"
-        "Unlike plain rm, it also takes a series' newest checkpoint away from other nodes.",
+        "Unlike plain rm, it also takes a series' newest checkpoint away from other nodes,\n"
+        "and cancels uploads: what is not archived yet is gone for good.",
     .options = options,
     .run = run_rm,
 };

@@ -1,7 +1,7 @@
 /* The price file. docs/cost.md lists its keys. */
 #pragma once
 
-#include "backends/cost/prices.h"
+#include "admin/cost/prices.h"
 #include "cli/command.h"
 
 #define OPTION_PRICES                                                                 \
@@ -10,5 +10,5 @@
             "prices to use in place of the defaults (default: $CKPTFS_PRICES)", false \
     }
 
-/* The default prices, with what the file of OPTION_PRICES or of CKPTFS_PRICES sets. */
+/* The default prices, overridden by the file that --prices or CKPTFS_PRICES names. */
 int prices_load(const struct arguments *arguments, struct prices *prices, struct error *error);

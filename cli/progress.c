@@ -8,7 +8,7 @@
 #include "base/text.h"
 
 #define ERASE_REST "\033[K"
-/* A rate measured over less would be noise. */
+/* A rate measured over a shorter time would be too noisy. */
 #define SHORTEST_SAMPLE (500 * MILLISECOND)
 
 char *progress_describe(struct progress *progress, const struct cache_progress *report, int64_t now)
@@ -42,7 +42,7 @@ int progress_show(void *context, const struct cache_progress *report)
 {
     struct progress *progress = context;
     g_autofree char *line = progress_describe(progress, report, clock_steady());
-    /* A line that wraps could not be drawn over. */
+    /* Cut the line to the terminal's width, because a wrapped line cannot be redrawn. */
     struct winsize window = {0};
     (void)ioctl(STDERR_FILENO, TIOCGWINSZ, &window);
     (void)fprintf(stderr, "\r%.*s" ERASE_REST, window.ws_col ? window.ws_col - 1 : 79, line);

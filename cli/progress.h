@@ -6,7 +6,7 @@
 /* Zero it to begin. */
 struct progress {
     char activity[32];
-    int64_t started; /* when this activity was first heard of */
+    int64_t started; /* when this activity was first reported */
     uint64_t first;  /* how much was done by then */
     bool shown;
 };

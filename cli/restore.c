@@ -4,9 +4,10 @@
 #include "cli/client.h"
 #include "cli/output.h"
 #include "cli/prices.h"
-#include "fs/control.h"
+#include "fs/control/protocol.h"
 
-/* Each look costs a request for every object, and a restore takes hours. */
+/* The pause between checks grows, because each costs a request for every object and a restore takes
+ * hours. */
 #define FIRST_PAUSE SECOND
 #define LONGEST_PAUSE (5 * MINUTE)
 
@@ -81,7 +82,8 @@ static int add_quote(const struct restore_arguments *arguments, const struct pri
         sum->retrieval += quote.retrieval;
         sum->requests += quote.requests;
     }
-    /* What is under way has been paid for, and what is readable only stays so for longer. */
+    /* A restore in progress is already paid for. For restored objects, only the longer life of the
+     * copy costs anything. */
     if (!g_str_equal(state, "restoring"))
         sum->copy += quote.copy;
     if (!g_str_equal(state, "restored"))
@@ -153,7 +155,7 @@ static int await_readable(struct client *client, const struct restore_arguments 
     for (int64_t pause = FIRST_PAUSE;; pause = MIN(2 * pause, LONGEST_PAUSE)) {
         json_auto_t *classes = NULL;
         int rc = call(client, arguments, false, &classes, error);
-        /* Hours of waiting outlast an outage of the archive. */
+        /* The wait takes hours, so keep going through an outage of the archive. */
         if (rc < 0 && rc != -ETIMEDOUT)
             return rc;
         json_auto_t *counts = count_all(classes);

@@ -36,6 +36,22 @@ static void add_space(struct table *table, const json_t *space)
     g_autofree char *reserve = field_size(space, "reserve_bytes");
     ADD_LINE(table, "space", "%s used (limit: %s), %s free, %s wanted for the next save", used,
              field_number(space, "limit_bytes") ? limit : "none", available, reserve);
+    if (json_is_integer(json_object_get(space, "free_inodes")))
+        ADD_LINE(table, "inodes", "%lld free", field_number(space, "free_inodes"));
+}
+
+static void add_disk(struct table *table, const json_t *disk)
+{
+    const json_t *lost = json_object_get(disk, "lost");
+    long long errors = field_number(disk, "errors");
+    if (errors > 0)
+        ADD_LINE(table, "disk", "%lld failed write%s; the last: %s", errors, errors == 1 ? "" : "s",
+                 field_text(disk, "last_error"));
+    if (*field_text(disk, "index_error"))
+        ADD_LINE(table, "index", "failing: %s", field_text(disk, "index_error"));
+    for (size_t i = 0; i < json_array_size(lost); i++)
+        ADD_LINE(table, "torn", "%s: %s", field_text(json_array_get(lost, i), "path"),
+                 field_text(json_array_get(lost, i), "why"));
 }
 
 static void add_checkpoints(struct table *table, json_t *counts)
@@ -87,7 +103,7 @@ static void add_risk(struct table *table, const json_t *risk)
                  count, count == 1 ? "" : "s", size, since);
 }
 
-/* Those that the policy treats differently from the mount. */
+/* Adds a line for each run whose policy differs from the mount's. */
 static void add_runs(struct table *table, const json_t *status)
 {
     const json_t *runs = json_object_get(status, "runs");
@@ -133,7 +149,11 @@ static void print_table(const json_t *status)
     add_mount(&table, status);
     add_runs(&table, status);
     add_space(&table, json_object_get(status, "space"));
+    add_disk(&table, json_object_get(status, "disk"));
     add_checkpoints(&table, json_object_get(status, "checkpoints"));
+    if (field_number(status, "doubtful") > 0)
+        ADD_LINE(&table, "doubtful", "%lld of those; `ckptfs ls` says why",
+                 field_number(status, "doubtful"));
     add_backlog(&table, json_object_get(status, "backlog"));
     add_transfer(&table, json_object_get(status, "transfer"));
     add_risk(&table, json_object_get(status, "at_risk"));

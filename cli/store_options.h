@@ -1,5 +1,5 @@
-/* How every command that reaches an archive is told where it is. All of it lands in
- * `arguments->mount.cache.store`. */
+/* The options that say how to reach an archive, for every command that uses one. They are parsed
+ * into `arguments->mount.cache.store`. */
 #pragma once
 
 #include "cli/command.h"

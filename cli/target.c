@@ -52,7 +52,7 @@ int target_open(const struct invocation *invocation, struct target *target, stru
     int status = target_locate(invocation, target, error);
     if (status != EXIT_DONE)
         return status;
-    /* Opening would create it. */
+    /* Check that a directory archive exists, because opening it would create it. */
     const char *location = target->config->location;
     if (location[0] == '/' && access(location, F_OK) < 0)
         return exit_status(error_system(error, -errno, "cannot use the archive %s", location));

@@ -1,5 +1,6 @@
-/* The archive that a command works on without a daemon: its first operand is an ARCHIVE, or a path
- * in a mount, which is then asked where its archive is. The command takes OPTIONS_STORE. */
+/* The archive of a command that needs no daemon. The first operand is an ARCHIVE, or a path in a
+ * mount. For a path, the mount is asked where its archive is. The command must take
+ * OPTIONS_STORE. */
 #pragma once
 
 #include "cli/store_options.h"

@@ -1,11 +1,12 @@
-/* Drains, unmounts, and waits for the daemon, which drains once more what came in between. */
+/* Drains, unmounts, and waits for the daemon to exit. The daemon drains again, for anything written
+ * between the drain and the unmount. */
 #include "base/clock.h"
 #include "base/scope.h"
 #include "cli/client.h"
 #include "cli/output.h"
-#include "fs/control.h"
+#include "fs/control/protocol.h"
 
-/* A passing stat by another process makes a mount busy too. */
+/* Retry for a while, because even a brief stat by another process makes a mount busy. */
 #define BUSY_ATTEMPTS 20
 #define BUSY_PAUSE (25 * MILLISECOND)
 /* For the daemon to answer, to notice the unmount, and to close the cache after a timeout. */
@@ -19,7 +20,8 @@ static int refuse_busy(const char *mountpoint, struct error *error)
                      mountpoint, mountpoint);
 }
 
-/* A drain judges saves without waiting for quiet, which is wrong while a job is still running. */
+/* Refuses a busy mount before draining. A drain shortens the quiet time, which could seal or tear a
+ * save that is still being written. */
 static int check_idle(const char *mountpoint, struct error *error)
 {
     for (int attempt = 1; mounts_is_busy(mountpoint); attempt++) {
@@ -78,7 +80,7 @@ static int await_exit(int fd, const char *mountpoint, int64_t deadline, struct e
         return error_prefix(error, rc, "%s is unmounted, but its cache may hold unarchived work",
                             mountpoint);
     }
-    /* No more is sent: this returns when the process ends. */
+    /* The daemon sends nothing more, so this returns when its process ends. */
     (void)control_await_reply(fd, clock_steady() + GRACE, NULL, NULL, NULL);
     return 0;
 }

@@ -4,6 +4,7 @@
 
 #include "base/path.h"
 #include "base/scope.h"
+#include "formats/names.h"
 
 #define TRAINER_KEY "\"best_model_checkpoint\":"
 /* Trainer sorts its keys, so this one comes before the history, which has no bound. */
@@ -30,9 +31,22 @@ int best_of_trainer(int fd, GHashTable *names)
     return 0;
 }
 
-static void add_pickled_name(GHashTable *names, const struct pickle_value *value)
+/* A slash in a metric's name, as in {epoch}-{val/loss}, puts each file in a folder. The checkpoint
+ * is then the innermost name below `dirpath` that has a step. */
+static void add_pickled_name(GHashTable *names, const char *dirpath,
+                             const struct pickle_value *value)
 {
     g_autofree char *path = pickle_string(value);
+    bool below = path && dirpath && *dirpath && path_within(path, dirpath);
+    g_auto(GStrv) parts = g_strsplit(below ? path + strlen(dirpath) : "", "/", 0);
+    for (unsigned i = g_strv_length(parts); i > 0; i--) {
+        auto_numbering struct numbering numbering = {0};
+        if (path_is_plain(parts[i - 1]) &&
+            name_number(parts[i - 1], parts[i] != NULL, &numbering)) {
+            add_name(names, parts[i - 1]);
+            return;
+        }
+    }
     add_name(names, path);
 }
 
@@ -45,11 +59,12 @@ void best_of_lightning(const struct pickle *pickle, GHashTable *names)
         const struct pickle_value *monitor = best ? pickle_lookup(state, "monitor") : NULL;
         if (!best || (monitor && monitor->kind == PICKLE_NONE))
             continue;
-        add_pickled_name(names, best);
+        g_autofree char *dirpath = pickle_string(pickle_lookup(state, "dirpath"));
+        add_pickled_name(names, dirpath, best);
         const struct pickle_value *ranking = pickle_lookup(state, "best_k_models");
         if (!ranking || !ranking->pairs || !g_hash_table_add(rankings, ranking->pairs))
             continue;
         for (unsigned i = 0; i < ranking->pairs->len; i += 2)
-            add_pickled_name(names, ranking->pairs->pdata[i]);
+            add_pickled_name(names, dirpath, ranking->pairs->pdata[i]);
     }
 }

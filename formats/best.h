@@ -1,4 +1,4 @@
-/* Which checkpoints a framework records as its best. Base names are added to `names`, a set. */
+/* Which checkpoints a framework records as its best. Their names are added to `names`, a set. */
 #pragma once
 
 #include <glib.h>

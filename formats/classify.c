@@ -14,6 +14,11 @@
 #include "formats/match.h"
 #include "formats/names.h"
 #include "formats/pointer.h"
+#include "formats/purpose.h"
+#include "formats/second_counter.h"
+
+/* Ends with the part of a metric's name that comes before its slash. */
+#define METRIC_FOLDER ".*=.*[-_](val|valid|validation|train|test|eval|metrics?|loss)"
 
 struct classifier {
     GPtrArray *patterns; /* GRegex */
@@ -132,11 +137,25 @@ static int assign_checkpoint(struct classification *result, const struct numberi
     return 0;
 }
 
+/* Turns `numbering` to the name's second number, where the series shows that this is the step. */
+static int renumber(struct place *place, const char *name, struct numbering *numbering)
+{
+    if (!second_counter_is_possible(name))
+        return 0;
+    int rc = place_list(place);
+    struct numbering second;
+    if (rc == 0 && second_counter_number(name, place->entries, &second)) {
+        numbering_clear(numbering);
+        *numbering = second;
+    }
+    return rc;
+}
+
 static int assign_plain(struct classification *result, const char *name, bool is_directory)
 {
     g_autofree char *final = name_after_rename(name, is_directory);
     assign(result, is_directory ? ROLE_DIRECTORY : ROLE_LOOSE, name);
-    result->provisional = final != NULL;
+    result->provisional = final || (!is_directory && name_is_python_temporary(name));
     return 0;
 }
 
@@ -162,15 +181,51 @@ static int classify_anonymous(struct place *place, const char *name, struct clas
                                        : assign(result, ROLE_TEMPORARY, name);
 }
 
-/* A file of a pointer's name that says something else is the user's own. An empty one is about to
- * be rewritten. */
-static bool is_pointer(int directory_fd, const char *name)
+static int classify_by_type(struct place *place, const char *name, struct classification *result);
+
+/* `step` is -1 for any. A directory that is named like a checkpoint may become one. */
+static bool is_checkpoint(struct place *place, const char *name, int64_t step)
 {
-    g_autoptr(GBytes) text = pointer_read(directory_fd, name);
-    if (!text)
+    auto_classification struct classification found = {0};
+    /* Pointers that name each other would be followed for ever. */
+    if (pointer_has_name(name) || classify_by_type(place, name, &found) < 0)
         return false;
+    if (found.role == ROLE_CHECKPOINT)
+        return step < 0 || found.step == step;
+    auto_numbering struct numbering numbering = {0};
+    return found.role == ROLE_DIRECTORY && found.provisional &&
+           name_number(name, true, &numbering) && (step < 0 || numbering.step == step);
+}
+
+/* Of several series with that step, the first by name that is no copy of a best one. */
+static char *find_step(struct place *place, int64_t step)
+{
+    if (step < 0 || place_list(place) < 0)
+        return NULL;
+    g_autofree char *digits = g_strdup_printf("%" G_GINT64_FORMAT, step);
+    const char *first = NULL;
+    FOR_EACH (struct listed, entry, place->entries)
+        if (strstr(entry->name, digits) && (!first || strcmp(entry->name, first) < 0) &&
+            !name_is_best(entry->name) && is_checkpoint(place, entry->name, step))
+            first = entry->name;
+    return g_strdup(first);
+}
+
+static char *find_target(struct place *place, const char *name, GBytes *text)
+{
     g_autoptr(GPtrArray) targets = pointer_targets(name, text);
-    return targets->len > 0 || g_bytes_get_size(text) == 0;
+    FOR_EACH (char, target, targets)
+        if (is_checkpoint(place, target, -1))
+            return g_strdup(target);
+    return find_step(place, pointer_step(name, text));
+}
+
+/* An empty one is about to be rewritten. */
+static bool is_pointer(struct place *place, const char *name)
+{
+    g_autoptr(GBytes) text = pointer_read(place->fd, name);
+    g_autofree char *target = text ? find_target(place, name, text) : NULL;
+    return target || (text && g_bytes_get_size(text) == 0);
 }
 
 static int classify_file(struct place *place, const char *name, struct classification *result)
@@ -178,7 +233,7 @@ static int classify_file(struct place *place, const char *name, struct classific
     auto_numbering struct numbering numbering = {0};
     if (name_number_by_patterns(place->patterns, name, &numbering))
         return assign_checkpoint(result, &numbering);
-    if (is_pointer(place->fd, name))
+    if (is_pointer(place, name))
         return assign(result, ROLE_POINTER, name);
     if (name_is_anonymous_temporary(name))
         return classify_anonymous(place, name, result);
@@ -187,11 +242,13 @@ static int classify_file(struct place *place, const char *name, struct classific
     if (name_is_temporary_save(name, false))
         return assign(result, ROLE_TEMPORARY, name);
     if (!name_is_tensor_file(name))
-        return assign_plain(result, name, false);
-    if (name_number(name, false, &numbering))
-        return assign_checkpoint(result, &numbering);
+        return name_may_be_zipped_model(name) ? assign(result, ROLE_UNNUMBERED, name)
+                                              : assign_plain(result, name, false);
     g_autofree char *bundle = name_of_bundle(name);
-    return assign(result, ROLE_UNNUMBERED, layouts_have_weights(name) ? SAVE_IN_PLACE : bundle);
+    if (!name_number(name, false, &numbering))
+        return assign(result, ROLE_UNNUMBERED, layouts_have_weights(name) ? SAVE_IN_PLACE : bundle);
+    int rc = renumber(place, bundle, &numbering);
+    return rc < 0 ? rc : assign_checkpoint(result, &numbering);
 }
 
 /* For a directory that is named like a save, which it is unless its contents say otherwise. */
@@ -206,7 +263,9 @@ static int classify_by_contents(const struct place *place, const char *name,
     /* Ray copies in whatever a worker reports, another framework's checkpoint included. */
     if (contents == CONTENTS_RUN && !match_whole(NAME_RAY_DIRECTORY, name))
         return assign(result, ROLE_DIRECTORY, name);
-    if (contents == CONTENTS_OTHER && !by_pattern) {
+    /* Lightning removes epoch=0-val/loss=0.31.ckpt and leaves its folder, which is no torn save. */
+    bool is_left_over = contents == CONTENTS_NOTHING_YET && match_whole(METRIC_FOLDER, name);
+    if ((contents == CONTENTS_OTHER || is_left_over) && !by_pattern) {
         assign(result, ROLE_DIRECTORY, name);
         result->provisional = true;
         return 0;
@@ -227,6 +286,9 @@ static int classify_directory(struct place *place, const char *name, struct clas
     bool temporary = name_is_temporary_save(name, true);
     g_autofree char *final = temporary ? name_after_rename(name, true) : g_strdup(name);
     bool numbered = name_number(final, true, &numbering);
+    int rc = numbered ? renumber(place, final, &numbering) : 0;
+    if (rc < 0)
+        return rc;
     if (!temporary && listing_has_orbax_marker(place->fd, name))
         return numbered || name_number_bare(name, &numbering)
                    ? assign_checkpoint(result, &numbering)
@@ -292,6 +354,13 @@ int classify_entry(const struct classifier *classifier, int directory_fd, const 
     return classify(&place, name, classification);
 }
 
+char *classify_pointer_target(const struct classifier *classifier, int directory_fd,
+                              const char *name, GBytes *text)
+{
+    auto_place struct place place = {.patterns = classifier->patterns, .fd = directory_fd};
+    return find_target(&place, name, text);
+}
+
 /* Spares the survey of every other checkpoint in the directory. */
 static bool may_be_member(const struct listed *entry, const char *save)
 {
@@ -301,13 +370,15 @@ static bool may_be_member(const struct listed *entry, const char *save)
                name_is_anonymous_temporary(spelled);
     }
     size_t fixed = strcspn(save, NAME_MASK ".");
-    return strncmp(entry->name, save, fixed) == 0;
+    /* A bundle's files can differ before the step. */
+    g_autofree char *bundle =
+        g_str_has_suffix(entry->name, ".pkl") ? name_of_bundle(entry->name) : NULL;
+    return strncmp(bundle ? bundle : entry->name, save, fixed) == 0;
 }
 
 static int list_candidates(struct place *place, const char *save, GPtrArray *candidates)
 {
-    if (!g_str_equal(save, SAVE_IN_PLACE) && !strstr(save, NAME_MASK) &&
-        !g_str_has_suffix(save, ".index")) {
+    if (!g_str_equal(save, SAVE_IN_PLACE) && !strstr(save, NAME_MASK) && !name_leads_bundle(save)) {
         g_autofree char *stem = match_group("(.*?)(?:\\.ckpt)?", save);
         g_ptr_array_add(candidates, g_strdup(save));
         g_ptr_array_add(candidates, g_strconcat(stem, NAME_UNFINISHED, NULL));

@@ -47,10 +47,17 @@ struct classifier;
 int classifier_new(char *const *patterns, struct classifier **classifier, struct error *error);
 void classifier_free(struct classifier *classifier);
 
-/* Classifies `name` in a directory that is the root or has ROLE_DIRECTORY. -ENOENT if it is gone.
+/*
+ * Classifies `name` in a directory that is the root or has ROLE_DIRECTORY. -ENOENT if it is gone.
  */
 int classify_entry(const struct classifier *classifier, int directory_fd, const char *name,
                    struct classification *classification);
+
+/* The entry of the directory that the file `name` would point at if it held `text`: a member of the
+ * newest checkpoint that it names, by name, path or step. NULL if there is none. The caller frees
+ * it. */
+char *classify_pointer_target(const struct classifier *classifier, int directory_fd,
+                              const char *name, GBytes *text);
 
 /* The sorted names that classify_entry() assigns to `save`; none if it is gone. For use with the
  * three roles that have members. The caller unrefs `*members`. */

@@ -17,6 +17,8 @@
 #include "formats/names.h"
 #include "formats/safetensors.h"
 #include "formats/torch_zip.h"
+#include "formats/training_state.h"
+#include "formats/zip_file.h"
 
 /* Where Lightning's strategies keep the state of its callbacks. */
 #define LIGHTNING_STATE \
@@ -67,16 +69,22 @@ static int check_tensors(struct examination *examination, const struct save_file
                          struct error *error)
 {
     const char *name = path_name(file->path);
-    if (lseek(fd, 0, SEEK_END) == 0 && (name_is_tensor_file(name) || layouts_have_companion(name)))
+    if (lseek(fd, 0, SEEK_END) == 0 &&
+        (name_is_tensor_file(name) || name_may_be_zipped_model(name) ||
+         layouts_have_companion(name)))
         return error_set(error, -EBADMSG, "is empty");
     if (match_whole(".*\\.safetensors", name))
         return safetensors_check(fd, error);
 
     g_autoptr(Pickle) pickle = NULL;
     int rc = torch_zip_check(fd, &pickle, error);
-    if (rc == 0)
-        best_of_lightning(pickle, examination->best);
-    return rc;
+    if (rc < 0)
+        return rc == -ENOTSUP ? zip_file_check(fd, name, error) : rc;
+    best_of_lightning(pickle, examination->best);
+    ranks_read_stated(pickle, &examination->stated_ranks);
+    examination->pickled_state = training_state_of_pickle(pickle);
+    examination->progress = training_progress(pickle);
+    return 0;
 }
 
 static int check_trainer_state(struct examination *examination, const struct save_file *file,
@@ -147,6 +155,8 @@ static int check_list(struct examination *examination, const struct save_file *i
         if (!present && !missing)
             missing = g_steal_pointer(&path);
     }
+    if (missing && !examination->missing_shard && g_str_has_suffix(missing, ".distcp"))
+        examination->missing_shard = text_printable(missing);
     if (missing && (any || !if_any))
         examination_miss(examination, VERDICT_UNFINISHED, "waiting for %s, which %s lists", missing,
                          path_name(index->path));
@@ -249,12 +259,25 @@ static int check_file(struct examination *examination, const struct save_file *f
     return 0;
 }
 
+static void note_training_state(struct examination *examination, const struct save_file *file)
+{
+    enum training_state state = training_state_of_path(file->path);
+    if (state == TRAINING_STATE_UNKNOWN || examination->pickled_state == TRAINING_STATE_PRESENT)
+        state = examination->pickled_state;
+    if (examination->training_state != TRAINING_STATE_PRESENT && state != TRAINING_STATE_ABSENT)
+        examination->training_state = state;
+}
+
 int examination_check_files(struct examination *examination)
 {
+    examination->training_state = TRAINING_STATE_ABSENT;
     for (size_t i = 0; i < examination->save->file_count; i++) {
-        int rc = check_file(examination, &examination->save->files[i]);
+        const struct save_file *file = &examination->save->files[i];
+        examination->pickled_state = TRAINING_STATE_UNKNOWN;
+        int rc = check_file(examination, file);
         if (rc < 0)
             return rc;
+        note_training_state(examination, file);
     }
     return 0;
 }

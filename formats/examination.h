@@ -4,6 +4,7 @@
 #include <stdint.h>
 
 #include "formats/inspect.h"
+#include "formats/ranks.h"
 
 struct examination {
     const struct save *save;
@@ -14,6 +15,11 @@ struct examination {
     char *reason;
     bool lacks_marker;
     json_t *lists;
+    enum training_state training_state; /* of the files so far */
+    enum training_state pickled_state;  /* of the file being checked */
+    struct progress progress;           /* of the last pickle */
+    struct stated_ranks stated_ranks;
+    char *missing_shard; /* one that DCP's .metadata lists */
 };
 
 /* Keeps the worst verdict, with the first reason given for it. */

@@ -35,6 +35,7 @@ void inspection_clear(struct inspection *inspection)
     g_clear_pointer(&inspection->reason, g_free);
     g_clear_pointer(&inspection->marker, g_free);
     g_clear_pointer(&inspection->best, g_ptr_array_unref);
+    g_clear_pointer(&inspection->part_reason, g_free);
     g_clear_pointer(&inspection->lists, json_decref);
 }
 
@@ -148,7 +149,7 @@ static void judge_marker(const struct shape *shape, struct examination *examinat
 }
 
 /* Whether the save is new, and was begun after the pointer was last written. */
-static bool is_ahead_of_pointer(const struct shape *shape, const char *newest_target)
+static bool is_newer_than_pointer(const struct shape *shape)
 {
     int64_t pointed_at = modified_at(shape->save, shape->layout->pointer);
     for (size_t i = 0; i < shape->save->file_count; i++) {
@@ -156,18 +157,45 @@ static bool is_ahead_of_pointer(const struct shape *shape, const char *newest_ta
         if (file->inherited || file->replaced || modified_at(shape->save, file->path) < pointed_at)
             return false;
     }
-    return strverscmp(newest_target, shape->directory) < 0;
+    return true;
+}
+
+enum pointing {
+    POINTS_ELSEWHERE,
+    POINTS_AT_EARLIER,
+    POINTS_AT_SAVE,
+};
+
+static enum pointing find_pointing(const struct shape *shape)
+{
+    const char *pointer = shape->layout->pointer;
+    g_autoptr(GBytes) text = pointer_read(shape->save->directory_fd, pointer);
+    if (!text)
+        return POINTS_ELSEWHERE;
+    int64_t step = pointer_step(pointer, text);
+    auto_numbering struct numbering own = {0};
+    if (step >= 0 && name_number(shape->directory, true, &own))
+        return step == own.step  ? POINTS_AT_SAVE
+               : step < own.step ? POINTS_AT_EARLIER
+                                 : POINTS_ELSEWHERE;
+
+    g_autoptr(GPtrArray) targets = pointer_targets(pointer, text);
+    if (g_ptr_array_find_with_equal_func(targets, shape->directory, g_str_equal, NULL))
+        return POINTS_AT_SAVE;
+    bool earlier = targets->len > 0 && strverscmp(targets->pdata[0], shape->directory) < 0;
+    return earlier ? POINTS_AT_EARLIER : POINTS_ELSEWHERE;
 }
 
 static void judge_pointer(const struct shape *shape, struct examination *examination)
 {
-    const char *pointer = shape->layout->pointer;
-    g_autoptr(GBytes) text = pointer_read(shape->save->directory_fd, pointer);
-    g_autoptr(GPtrArray) targets = text ? pointer_targets(pointer, text) : g_ptr_array_new();
-    if (g_ptr_array_find_with_equal_func(targets, shape->directory, g_str_equal, NULL))
+    const struct layout *layout = shape->layout;
+    const char *pointer = layout->pointer;
+    enum pointing pointing = find_pointing(shape);
+    if (pointing == POINTS_AT_SAVE)
         return;
-    if (shape->layout->pointer_is_required && targets->len > 0 &&
-        is_ahead_of_pointer(shape, targets->pdata[0]))
+    bool required = layout->pointer_is_required &&
+                    (shape->save->extent == EXTENT_WHOLE || !layout->pointer_is_from_any_node);
+    if (required && pointing == POINTS_AT_EARLIER && is_newer_than_pointer(shape))
         examination_find(examination, VERDICT_UNFINISHED, "waiting for %s to name it", pointer);
     else
         examination_find(examination, VERDICT_UNMARKED, "%s does not name it", pointer);
@@ -224,6 +252,23 @@ static void judge_names(const struct shape *shape, struct examination *examinati
         examination_miss(examination, VERDICT_UNFINISHED, "waiting for the files of rank 0");
 }
 
+static char *find_part_reason(const struct shape *shape, const struct examination *examination)
+{
+    if (examination->missing_shard)
+        return g_strdup_printf("it lacks %s, which its .metadata lists",
+                               examination->missing_shard);
+    /* DCP's shards may have gaps, which only a .metadata tells from missing ones. */
+    if (find_file(shape, "(.*/)?__\\d+_\\d+\\.distcp") &&
+        !find_file(shape, "(.*/)?(__0_\\d+\\.distcp|\\.metadata)"))
+        return g_strdup("it has none of rank 0's .distcp files");
+    /* Files with no step are a save each, so the other ranks' may lie beside this one. */
+    auto_numbering struct numbering numbering = {0};
+    if (shape->paths->len == 1 && !*shape->directory && !shape->in_place &&
+        !name_number(shape->paths->pdata[0], false, &numbering))
+        return NULL;
+    return ranks_find_missing(shape->save, &examination->stated_ranks);
+}
+
 static GPtrArray *sorted_names(GHashTable *set)
 {
     GPtrArray *names = g_ptr_array_new_with_free_func(g_free);
@@ -244,10 +289,14 @@ int inspect_save(const struct save *save, struct inspection *inspection)
     g_autoptr(GHashTable) best = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
     for (size_t i = 0; i < save->file_count; i++)
         g_hash_table_insert(files, (char *)save->files[i].path, (void *)&save->files[i]);
-    struct examination examination = {.save = save, .files = files, .best = best};
+    const struct progress unknown = {-1, -1};
+    struct examination examination = {
+        .save = save, .files = files, .best = best, .progress = unknown};
 
     judge_names(&shape, &examination);
     int rc = examination_check_files(&examination);
+    g_autofree char *part_reason = find_part_reason(&shape, &examination);
+    g_free(examination.missing_shard);
     if (rc < 0) {
         g_free(examination.reason);
         json_decref(examination.lists);
@@ -271,6 +320,9 @@ int inspect_save(const struct save *save, struct inspection *inspection)
         .speaks_for_all = examination.verdict == VERDICT_COMPLETE &&
                           !(shape.layout->marker && shape.layout->first_rank),
         .lists = examination.lists,
+        .training_state = examination.training_state,
+        .progress = save->file_count == 1 ? examination.progress : unknown,
+        .part_reason = g_steal_pointer(&part_reason),
     };
     return 0;
 }

@@ -5,6 +5,7 @@
 #include <glib.h>
 #include <jansson.h>
 #include <stdbool.h>
+#include <stdint.h>
 
 enum verdict {
     VERDICT_COMPLETE,   /* its marker is there, or it is a lone file, and every check passes */
@@ -43,6 +44,18 @@ struct save {
     const char *previous_layout; /* of the newest sealed save of the series, or NULL */
 };
 
+/* Whether a save holds an optimizer's state. */
+enum training_state {
+    TRAINING_STATE_UNKNOWN, /* some file may: it is a stub, inherited, or in a format not read */
+    TRAINING_STATE_ABSENT,  /* every file is known not to */
+    TRAINING_STATE_PRESENT,
+};
+
+/* As the training loop counts, which may be one off from a name. Each is -1 if it is unknown. */
+struct progress {
+    int64_t step, epoch;
+};
+
 struct inspection {
     enum verdict verdict;
     const char *layout; /* static name of the row in the table of layouts */
@@ -53,6 +66,13 @@ struct inspection {
     bool lacks_marker;
     bool speaks_for_all; /* it is complete, by a marker that no rank writes for itself alone */
     json_t *lists;       /* for each file that lists others, their paths and least sizes; or NULL */
+
+    /* These three never change the verdict. */
+    enum training_state training_state;
+    struct progress progress; /* that a save of one file records about itself */
+    /* For people, why these files are plainly one part of several; or NULL. A save that was cut off
+     * can look the same. Inherited files and stubs count by their names alone. */
+    char *part_reason;
 };
 
 /* Fails only if the disk does. The caller clears `inspection`. */

@@ -98,6 +98,14 @@ static const struct layout layouts[] = {
         .pointer = "latest",
     },
     {
+        .name = "verl",
+        .clues = {{.file = "actor/.*|model_world_size_\\d+_rank_\\d+\\.pt",
+                   .directory = "global_step_\\d+"}},
+        .pointer = "latest_checkpointed_iteration.txt",
+        .pointer_is_required = true,
+        .pointer_is_from_any_node = true,
+    },
+    {
         .name = "dcp-per-rank",
         .clues = {{.file = "__\\d+\\.metadata"}},
         .marker = "__\\d+\\.metadata",
@@ -200,6 +208,11 @@ bool layouts_pair(const char *weights, const char *companion)
         if (match_whole(layout->weights, weights) && match_whole(layout->companions, companion))
             return true;
     return false;
+}
+
+bool layouts_have_pretrained_weights(const char *name)
+{
+    return match_whole(HF_WEIGHTS, name);
 }
 
 bool layouts_have_accessory(const char *name)

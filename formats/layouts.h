@@ -41,6 +41,8 @@ struct layout {
     const char *pointer;
     /* Every save updates it, so one that it has not reached yet is unfinished. */
     bool pointer_is_required;
+    /* In a job, rank 0's node need not be the one that writes it. */
+    bool pointer_is_from_any_node;
 };
 
 /* The outermost layout of the save that has these paths. `directory` is "" if it has none. */
@@ -55,5 +57,7 @@ bool layouts_have_companion(const char *entry);
 /* Whether some layout has both. */
 bool layouts_pair(const char *weights, const char *companion);
 
+/* Whether the file is named as save_pretrained names weights. */
+bool layouts_have_pretrained_weights(const char *name);
 /* Whether the file is one that frameworks write beside the tensors, and is of no use alone. */
 bool layouts_have_accessory(const char *name);

@@ -4,16 +4,10 @@
 
 #include "base/scope.h"
 #include "formats/match.h"
+#include "formats/words.h"
 
-#define WORD(words) "(?<![a-z])(?:" words ")(?![a-z])"
-#define MODEL_WORD                                                                            \
-    WORD("model|ckpt|chkpt|checkpoint|weights?|optim|optimizer|params|adapter|variables|ema|" \
-         "train_?state|state_?dict")
-#define OUTPUT_WORDS                                                                        \
-    "preds?|predictions?|logits|samples?|activations?|embeddings|features|latents|outputs|" \
-    "results|rollouts?|attn|attention|grads|gradients|dataset|metrics|stats"
-
-/* Extensions that only checkpoints have, that PyTorch gives to any tensor, and that anything has.
+/*
+ * Extensions that only checkpoints have, that PyTorch gives to any tensor, and that anything has.
  */
 #define CHECKPOINT_EXTENSIONS "ckpt|safetensors|distcp|keras|nemo|pdparams|pdopt"
 #define TORCH_EXTENSIONS "pt|pth|pth\\.tar|pt\\.tar"
@@ -21,24 +15,36 @@
 #define BUNDLE_PART "part-\\d+(-of-\\d+)?\\.(index|" BUNDLE_DATA ")(\\.tempstate\\d+)?"
 #define GENERIC_EXTENSIONS "bin|h5|hdf5|msgpack|npz|pkl|pickle|index|" BUNDLE_DATA
 
-/* A whole number that is not the start of 7b, 1e-4, 0.5 or a date. */
-#define COUNT                                                               \
-    "(?!\\d{4}-\\d\\d-\\d\\d|20\\d\\d[01]\\d[0-3]\\d[-_]\\d{4})(\\d{1,18})" \
-    "(?![a-z\\d]|\\.\\d)"
-#define COUNTER(word) "(?<![a-z])(?:" word ")[-_=]?" COUNT
+/* Stable-Baselines3's CheckpointCallback. */
+#define SB3_MODEL ".+_\\d+_steps\\.zip"
+#define SB3_EXTRA "(.+)_(?:replay_buffer|vecnormalize)(_\\d+_steps)\\.pkl"
 
-/* In order of precedence. Plurals are left out, because steps=1000 is a setting of a whole run. */
-static const struct {
-    const char *pattern;
+struct counter {
+    const char *pattern; /* its first group is the step */
     bool is_epoch;
-} counters[] = {
-    {COUNTER("(?:global)?step"), false},
-    {COUNTER("iter|iteration"), false},
-    {COUNTER("checkpoint|ckpt|chkpt"), false},
+};
+
+/* In order of precedence. */
+static const struct counter counters[] = {
+    {COUNTER(STEP_WORDS), false},
+    {COUNTER(ITERATION_WORDS), false},
+    {COUNTER(SAVE_WORDS), false},
     {COUNTER("epoch"), true},
 };
 
-#define NUMBER "(?:(?<==)-)?\\d+(?:\\.\\d+)?(?:e[-+]\\d+)?|(?<==)-?(?:nan|inf)(?![a-z])"
+#define KERAS_ENDING "\\.(?:keras|h5|hdf5)\\z"
+
+/* For files whose step follows no counter's word. These are narrow, because model_5.pt may be one
+ * of an ensemble. */
+static const struct counter file_counters[] = {
+    {"_(\\d{1,18})_steps\\.zip\\z", false},                /* Stable-Baselines3 */
+    {"(?<![a-z])model_(0\\d{6})\\.pth\\z", false},         /* Detectron2 */
+    {"\\Arecovery-(\\d{1,18})-\\d+\\.pth\\.tar\\z", true}, /* timm */
+    /* Keras: an epoch before its score, and the name in TensorFlow's guides. */
+    {"\\A(?!.*best)(?:\\D*[-_.])?(\\d{2,6})-\\d+\\.\\d+(?:\\.weights)?" KERAS_ENDING, true},
+    {"\\Acp-(\\d{4})\\.(?:ckpt|weights|keras)", true},
+};
+
 #define VERSION "-v\\d+(?=\\.ckpt\\z)"
 
 void numbering_clear(struct numbering *numbering)
@@ -47,10 +53,17 @@ void numbering_clear(struct numbering *numbering)
     g_clear_pointer(&numbering->series, g_free);
 }
 
+bool name_leads_bundle(const char *name)
+{
+    return match_whole(".*\\.index|" SB3_MODEL, name);
+}
+
 char *name_of_bundle(const char *name)
 {
     g_autofree char *stem = match_group("(.*)\\." BUNDLE_DATA, name);
-    return stem ? g_strconcat(stem, ".index", NULL) : g_strdup(name);
+    if (stem)
+        return g_strconcat(stem, ".index", NULL);
+    return g_regex_replace(match_regex("\\A" SB3_EXTRA "\\z"), name, -1, 0, "\\1\\2.zip", 0, NULL);
 }
 
 /* Masks the numbers, except those that start where `kept` (as long as `name`, or NULL) is set. */
@@ -95,7 +108,7 @@ static int64_t keep_matches(const GRegex *regex, const char *name, bool *kept)
     return first;
 }
 
-static bool number_with(const GRegex *pattern, const char *name, struct numbering *numbering)
+bool name_number_by(const GRegex *pattern, const char *name, struct numbering *numbering)
 {
     g_autofree bool *kept = g_new0(bool, strlen(name) + 1);
     struct numbering found = {.step = pattern ? keep_matches(pattern, name, kept) : -1};
@@ -129,15 +142,26 @@ static bool number_whole_name(const char *name, int64_t step, struct numbering *
     return true;
 }
 
+static bool number_file(const char *name, struct numbering *numbering)
+{
+    g_autofree char *bundle = name_of_bundle(name);
+    if (name_number_by(NULL, bundle, numbering))
+        return true;
+    for (size_t i = 0; i < G_N_ELEMENTS(file_counters); i++)
+        if (name_number_by(match_regex(file_counters[i].pattern), bundle, numbering)) {
+            numbering->is_epoch = file_counters[i].is_epoch;
+            return true;
+        }
+    return false;
+}
+
 bool name_number(const char *name, bool is_directory, struct numbering *numbering)
 {
-    if (!is_directory) {
-        g_autofree char *bundle = name_of_bundle(name);
-        return number_with(NULL, bundle, numbering);
-    }
+    if (!is_directory)
+        return number_file(name, numbering);
     if (match_whole(NAME_RAY_DIRECTORY, name))
         return number_whole_name(name, -1, numbering);
-    return !match_whole(WORD(OUTPUT_WORDS) ".*", name) && number_with(NULL, name, numbering);
+    return !match_whole(WORD(OUTPUT_WORDS) ".*", name) && name_number_by(NULL, name, numbering);
 }
 
 bool name_number_bare(const char *name, struct numbering *numbering)
@@ -150,19 +174,32 @@ bool name_number_by_patterns(const GPtrArray *patterns, const char *name,
                              struct numbering *numbering)
 {
     FOR_EACH (GRegex, pattern, patterns)
-        if (number_with(pattern, name, numbering))
+        if (name_number_by(pattern, name, numbering))
             return true;
     return false;
+}
+
+static bool is_named_as_data(const char *name)
+{
+    return match_whole(WORD("data") ".*|.*" WORD(OUTPUT_WORDS) ".*", name);
 }
 
 bool name_is_tensor_file(const char *name)
 {
     if (match_whole(".+\\.(" CHECKPOINT_EXTENSIONS ")|" BUNDLE_PART, name))
         return true;
+    if (match_whole(SB3_MODEL "|" SB3_EXTRA, name))
+        return !is_named_as_data(name) &&
+               !match_whole(".*" WORD("videos?|frames|images|logs|episodes") ".*", name);
     if (!match_whole(".+\\.(" TORCH_EXTENSIONS "|" GENERIC_EXTENSIONS ")", name) ||
-        match_whole(WORD("data") ".*|.*" WORD(OUTPUT_WORDS) ".*", name))
+        is_named_as_data(name))
         return false;
     return match_whole(".+\\.(" TORCH_EXTENSIONS ")|.*" MODEL_WORD ".*", name);
+}
+
+bool name_may_be_zipped_model(const char *name)
+{
+    return match_whole(".+\\.zip", name) && !is_named_as_data(name);
 }
 
 bool name_is_tensor_directory(const char *name)
@@ -173,6 +210,11 @@ bool name_is_tensor_directory(const char *name)
 bool name_is_anonymous_temporary(const char *name)
 {
     return match_whole("\\.tmp[a-z\\d]{6}", name);
+}
+
+bool name_is_python_temporary(const char *name)
+{
+    return match_whole("tmp[a-z\\d_]{8}", name);
 }
 
 bool name_is_orbax_temporary(const char *name)

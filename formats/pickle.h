@@ -72,7 +72,8 @@ struct pickle_digester {
     void *context;
 };
 
-/* The same with far higher limits, for a process that has only this to do. `digester` may be NULL.
+/*
+ * The same with far higher limits, for a process that has only this to do. `digester` may be NULL.
  */
 int pickle_read_large(GBytes *bytes, const struct pickle_digester *digester,
                       struct pickle **pickle);

@@ -1,6 +1,7 @@
 #include "formats/pointer.h"
 
 #include <fcntl.h>
+#include <limits.h>
 #include <string.h>
 
 #include "base/file.h"
@@ -17,19 +18,30 @@ static void add_target(GPtrArray *targets, const char *name)
         g_ptr_array_add(targets, g_strdup(name));
 }
 
-static void read_tag(const char *text, GPtrArray *targets)
+/* A path leads to the checkpoint, or to a file in it. */
+static void read_path(const char *text, GPtrArray *targets)
 {
-    if (!strpbrk(text, "\r\n"))
-        add_target(targets, text);
+    g_auto(GStrv) parts = g_strsplit(text, "/", 0);
+    if (strlen(text) >= PATH_MAX || strpbrk(text, "\r\n") ||
+        g_strv_contains((const char *const *)parts, ".."))
+        return;
+    for (unsigned i = g_strv_length(parts); i > 0; i--)
+        add_target(targets, parts[i - 1]);
 }
 
+static int64_t read_step(const char *text)
+{
+    return match_whole("\\d{1,18}", text) ? g_ascii_strtoll(text, NULL, 10) : -1;
+}
+
+/* Megatron-LM's name for that step. */
 static void read_iteration(const char *text, GPtrArray *targets)
 {
-    guint64 iteration = 0;
-    if (g_str_equal(text, "release"))
+    int64_t step = read_step(text);
+    if (step >= 0)
+        g_ptr_array_add(targets, g_strdup_printf("iter_%07" G_GINT64_FORMAT, step));
+    else if (g_str_equal(text, "release"))
         add_target(targets, text);
-    else if (g_ascii_string_to_unsigned(text, 10, 0, INT64_MAX, &iteration, NULL))
-        g_ptr_array_add(targets, g_strdup_printf("iter_%07" G_GUINT64_FORMAT, iteration));
 }
 
 /* A text protocol buffer: the latest prefix, then all that are kept, oldest first. */
@@ -70,35 +82,61 @@ static void read_ray_snapshot(const char *text, GPtrArray *targets)
         add_ray_result(json_array_get(results, i - 1), targets);
 }
 
+/* Any other word says that the file is about something else, as in last_loss.txt. */
+#define WHICH "(?:latest|last|newest|best)"
+#define WHAT \
+    "(?:checkpoint(?:ed)?|ckpt|model|saved?|global|step|iter(?:ation)?|epoch|tag|name|path)"
+#define POINTER_NAME "\\.?(?:" WHAT "[-_]?)*" WHICH "(?:[-_]?" WHAT ")*(?:\\.txt)?"
+
+/* The first that fits is taken. */
 static const struct pointer_format {
     const char *name;
     void (*read)(const char *text, GPtrArray *targets);
 } formats[] = {
-    {"latest", read_tag},
-    {"latest_checkpointed_iteration.txt", read_iteration},
+    {"latest_checkpointed_iteration\\.txt", read_iteration},
     {"checkpoint", read_tensorflow_state},
-    {"checkpoint_manager_snapshot.json", read_ray_snapshot},
+    {"checkpoint_manager_snapshot\\.json", read_ray_snapshot},
+    {POINTER_NAME, read_path},
 };
 
 static const struct pointer_format *format_of(const char *name)
 {
     for (size_t i = 0; i < G_N_ELEMENTS(formats); i++)
-        if (g_str_equal(formats[i].name, name))
+        if (match_whole(formats[i].name, name))
             return &formats[i];
     return NULL;
+}
+
+bool pointer_has_name(const char *name)
+{
+    return format_of(name) != NULL;
+}
+
+/* Without the blanks around it. NULL unless it is text of a pointer's size. */
+static char *strip_text(GBytes *text)
+{
+    size_t size = 0;
+    const char *data = g_bytes_get_data(text, &size);
+    if (size == 0 || size > POINTER_MAX_SIZE || memchr(data, 0, size))
+        return NULL;
+    size_t bom = text_bom_length(data, size);
+    return g_strstrip(g_strndup(data + bom, size - bom));
 }
 
 GPtrArray *pointer_targets(const char *name, GBytes *text)
 {
     GPtrArray *targets = g_ptr_array_new_with_free_func(g_free);
     const struct pointer_format *format = format_of(name);
-    size_t size = 0;
-    const char *data = g_bytes_get_data(text, &size);
-    if (!format || size == 0 || size > POINTER_MAX_SIZE || memchr(data, 0, size))
-        return targets;
-    g_autofree char *copy = g_strndup(data, size);
-    format->read(g_strstrip(copy + text_bom_length(copy, size)), targets);
+    g_autofree char *stripped = format ? strip_text(text) : NULL;
+    if (stripped)
+        format->read(stripped, targets);
     return targets;
+}
+
+int64_t pointer_step(const char *name, GBytes *text)
+{
+    g_autofree char *stripped = match_whole(POINTER_NAME, name) ? strip_text(text) : NULL;
+    return stripped ? read_step(stripped) : -1;
 }
 
 GBytes *pointer_read(int directory_fd, const char *name)

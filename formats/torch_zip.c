@@ -2,87 +2,26 @@
  * An exception during torch.save still closes the zip properly, so the zip alone proves nothing. */
 #include "formats/torch_zip.h"
 
-#include <fcntl.h>
+#include <errno.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <zip.h>
 
-#include "base/file.h"
 #include "base/scope.h"
 #include "formats/match.h"
+#include "formats/zip_file.h"
 
-/* How a zip without a comment ends. The first two records are there only for zip64. */
-struct __attribute__((packed)) zip_tail {
-    char end64_signature[4];
-    char end64_start[28];
-    uint64_t entries;
-    char end64_rest[16];
-    char locator[20];
-    char end_signature[4];
-    char end_rest[18];
-};
-
-G_DEFINE_AUTOPTR_CLEANUP_FUNC(zip_t, zip_discard)
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(zip_file_t, zip_fclose)
-
-static int read_ends(int fd, struct zip_tail *tail)
-{
-    char signature[4];
-    int rc = file_read_exactly(fd, signature, sizeof signature, 0);
-    if (rc == -ENODATA || (rc == 0 && memcmp(signature, "PK\3\4", sizeof signature) != 0))
-        return -ENOTSUP;
-    struct stat status;
-    if (rc < 0 || fstat(fd, &status) < 0)
-        return rc < 0 ? rc : -errno;
-    size_t length = MIN((size_t)status.st_size, sizeof *tail);
-    return file_read_exactly(fd, (char *)(tail + 1) - length, length,
-                             (uint64_t)status.st_size - length);
-}
-
-static int open_zip(int fd, zip_t **zip, struct error *error)
-{
-    struct zip_tail tail = {0};
-    int rc = read_ends(fd, &tail);
-    if (rc < 0)
-        return rc;
-    /* libzip allocates for as many entries as the file claims. */
-    if (memcmp(tail.end64_signature, "PK\6\6", sizeof tail.end64_signature) == 0 &&
-        GUINT64_FROM_LE(tail.entries) > TORCH_ZIP_MAX_ENTRIES)
-        return -ENOTSUP;
-
-    auto_close int copy = or_errno(fcntl(fd, F_DUPFD_CLOEXEC, 0));
-    if (copy < 0)
-        return copy;
-    int failure = 0;
-    *zip = zip_fdopen(copy, 0, &failure);
-    if (*zip) {
-        steal_fd(&copy);
-        return 0;
-    }
-    if (failure == ZIP_ER_READ || failure == ZIP_ER_OPEN || failure == ZIP_ER_MEMORY)
-        return -EIO;
-    if (memcmp(tail.end_signature, "PK\5\6", sizeof tail.end_signature) == 0)
-        return -ENOTSUP;
-    return error_set(error, -EBADMSG, "is cut short: its zip directory is missing");
-}
-
-static const char *entry_name(zip_t *zip, zip_int64_t index)
-{
-    const char *name = zip_get_name(zip, (zip_uint64_t)index, ZIP_FL_ENC_RAW);
-    return name ? name : "";
-}
 
 /* Returns the index of FOLDER/data.pkl. */
 static int find_pickle(zip_t *zip, struct error *error)
 {
     bool holds_more = false;
-    zip_int64_t count = MIN(zip_get_num_entries(zip, 0), TORCH_ZIP_MAX_ENTRIES);
+    int count = zip_file_entry_count(zip);
     for (int i = 0; i < count; i++) {
-        if (match_whole("[^/]*/data\\.pkl", entry_name(zip, i)))
+        if (match_whole("[^/]*/data\\.pkl", zip_file_entry_name(zip, i)))
             return i;
         holds_more |= !match_whole("[^/]*/(version|byteorder|\\.format_version|"
                                    "\\.storage_alignment|\\.data/(version|serialization_id))",
-                                   entry_name(zip, i));
+                                   zip_file_entry_name(zip, i));
     }
     return holds_more ? -ENOTSUP : error_set(error, -EBADMSG, "has no data.pkl");
 }
@@ -132,7 +71,7 @@ static int check_storages(zip_t *zip, const char *pickle_name, const struct pick
 int torch_zip_check(int fd, struct pickle **pickle, struct error *error)
 {
     g_autoptr(zip_t) zip = NULL;
-    int rc = open_zip(fd, &zip, error);
+    int rc = zip_file_open(fd, &zip, error);
     if (rc < 0)
         return rc;
     int index = find_pickle(zip, error);

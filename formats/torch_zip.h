@@ -3,8 +3,6 @@
 #include "base/error.h"
 #include "formats/pickle.h"
 
-#define TORCH_ZIP_MAX_ENTRIES 500000
-
 /* Whether a file of torch.save holds its pickle and every storage that this names. No storage is
  * read. Results as in document.h; only -EBADMSG sets `error`, to words that can follow the file's
  * name. On success the caller frees `*pickle`. */

@@ -1,9 +1,9 @@
-/* Start: check the places, fork, open the cache, listen, mount, and tell the parent.
+/* To start: check the directories, fork, open the cache, listen, mount, and tell the parent.
  *
- * Stop: after an unmount, drain. After a signal, drain while still mounted, so that a save in
- * progress can finish; then unmount, and drain what came in the last moment. A drain gives up when
- * it makes no progress for the archive's timeout, or at a second signal. What it leaves stays in
- * the cache for the next mount. */
+ * To stop after an unmount: drain. To stop after a signal: drain while still mounted, so that a
+ * save in progress can finish, then unmount, and drain again for anything written in between. A
+ * drain gives up when it makes no progress for the archive's timeout, or at a second signal.
+ * Whatever is not archived stays in the cache for the next mount. */
 #include "fs/daemon.h"
 
 #include <fcntl.h>
@@ -19,7 +19,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/scope.h"
-#include "fs/control_server.h"
+#include "fs/control/server.h"
 #include "fs/metrics_server.h"
 #include "fs/mounts.h"
 #include "fs/passthrough.h"
@@ -70,7 +70,8 @@ static int check_mountpoint(const char *mountpoint, struct error *error)
     return 0;
 }
 
-/* The daemon would wait for itself, or archive its own cache. */
+/* If one of these were inside another, the daemon could deadlock on its own mount or archive its
+ * own cache. */
 static int check_nesting(const struct cache_config *config, struct error *error)
 {
     const struct {
@@ -120,7 +121,7 @@ static int catch_signals(struct error *error)
     const struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
     sigaction(SIGTERM, &action, NULL);
     sigaction(SIGINT, &action, NULL);
-    if (signal(SIGHUP, SIG_IGN) != SIG_IGN) /* as it is under nohup, and in the background */
+    if (signal(SIGHUP, SIG_IGN) != SIG_IGN) /* it is ignored under nohup, and in the background */
         sigaction(SIGHUP, &action, NULL);
     return 0;
 }
@@ -135,7 +136,8 @@ static void copy_output(int from, int to)
     }
 }
 
-/* Until the cache is locked and known to be one, stderr is a file in memory. */
+/* The log cannot be opened until the directory is locked and known to be a cache. Until then stderr
+ * is a file in memory, which this copies to the log. */
 static int move_stderr_to_log(const char *directory, struct error *error)
 {
     g_autofree char *path = g_build_filename(directory, DAEMON_LOG, NULL);
@@ -184,7 +186,7 @@ static int start(struct daemon *daemon, struct error *error)
     return 0;
 }
 
-static void finish(struct daemon *daemon, const struct outcome *outcome, json_t *unarchived)
+static void finish(struct daemon *daemon, struct outcome *outcome, json_t *unarchived)
 {
     if (!daemon->cache)
         return;
@@ -192,7 +194,12 @@ static void finish(struct daemon *daemon, const struct outcome *outcome, json_t 
     cache_cancel(daemon->cache);
     if (daemon->server)
         control_server_stop(daemon->server);
-    cache_close(daemon->cache);
+    struct outcome closed = {0};
+    closed.code = cache_close(daemon->cache, &closed.error);
+    if (closed.code < 0)
+        log_warning("%s", closed.error.message);
+    if (outcome->code == 0)
+        *outcome = closed;
     if (daemon->session)
         session_free(daemon->session);
     if (daemon->server)
@@ -273,7 +280,7 @@ static int live(const struct daemon_config *config, int parent, struct error *er
     if (!started)
         finish(&daemon, &outcome, NULL);
     if (parent >= 0) {
-        /* Until now, Ctrl-C has reached the child too. */
+        /* Detach only now, so that Ctrl-C during the start also stops the child. */
         setsid();
         if (write(parent, &outcome, sizeof outcome) < 0)
             log_warning("the mount command has gone: %s", g_strerror(errno));
@@ -287,7 +294,8 @@ static int live(const struct daemon_config *config, int parent, struct error *er
     return outcome.code;
 }
 
-/* Keeps nothing of the caller's open: a pipe would make a shell wait for the daemon's end. */
+/* Closes all inherited descriptors. An inherited pipe would make a shell wait until the daemon
+ * exits. */
 static int become_child(int output, int parent)
 {
     const int kept = STDERR_FILENO + 1;

@@ -13,9 +13,9 @@ static bool same_version(struct file_version left, struct file_version right)
     return left.inode == right.inode && left.size == right.size && left.modified == right.modified;
 }
 
-/* A stub's readers can then be interrupted, and a large file is seldom read twice, so a second copy
- * of its pages only costs time. But safetensors are mapped, and each new mapping would drop them.
- */
+/* Direct reads of a stub can be interrupted. A large file is seldom read twice, so caching its
+ * pages a second time only costs time. Safetensors files are the exception: they are mapped, and
+ * each new mapping of a direct file would drop its cached pages. */
 static bool is_better_read_directly(const struct handle *handle, const struct stat *backing)
 {
     return !cache_file_is_local(handle->file) ||
@@ -30,7 +30,8 @@ static bool wants_direct_io(const struct handle *handle, int flags, const struct
         return passthrough_direct_io_maps() && is_better_read_directly(handle, backing);
     if (passthrough_direct_io_maps())
         return true;
-    /* Older kernels neither map such a file nor order its writes with other opens' mappings. */
+    /* Older kernels cannot map a file that is open for direct I/O, and do not keep its writes
+     * coherent with other opens' mappings. */
     return (flags & O_ACCMODE) == O_WRONLY && node->open.handles.length == 0;
 }
 
@@ -61,7 +62,8 @@ static void join_node(struct handle *handle, int flags, const struct stat *backi
     g_queue_push_tail_link(&node->open.handles, &handle->link);
     node->references++;
 
-    /* Times are too coarse to reveal every write. */
+    /* Do not trust cached pages of a file that has a writer: mtime is too coarse to show every
+     * write. */
     node->open.cached = version;
     if (has_writer(node))
         node->open.cached.inode = 0;
@@ -144,8 +146,10 @@ static int reopen(const struct request *request, int flags, struct cache_file **
     return source ? cache_file_reopen(source, flags, file) : -ESTALE;
 }
 
-/* The kernel may still reach a displaced node by its old name, and what was written there would be
- * lost. Only a thread that comes back after a new lookup means this very file, by /proc/self/fd. */
+/* Whether an open of a nameless node really means that file. The kernel may still reach a displaced
+ * node by its old name, and data written there would be lost. So the first open is refused, which
+ * forces a new lookup. If the same thread comes back, it is opening this file through
+ * /proc/self/fd. */
 static bool means_nameless_file(const struct request *request)
 {
     struct node *node = request->node;
@@ -213,7 +217,7 @@ bool handles_keep(struct nodes *nodes, struct node *node, struct cache_file *fil
 void handles_correct(const struct request *request, struct node *node, struct stat *attributes)
 {
     /* O_TRUNC replaces the file a moment before the node is displaced. If the kernel saw the new
-     * size meanwhile, readers of the old file would meet its end early. */
+     * size in between, readers of the old file would get an early end of file. */
     pthread_mutex_lock(&request->nodes->lock);
     bool replaced = node->open.handles.length > 0 && node->open.inode != attributes->st_ino;
     pthread_mutex_unlock(&request->nodes->lock);

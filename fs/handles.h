@@ -1,9 +1,9 @@
 /* Open files, and how the kernel does I/O on each.
  *
  * The kernel allows an inode one backing file and one mode, passthrough or ordinary, until its last
- * release. The cache may put a new backing file under a name at any time. So when an open yields
- * another file than the node's other handles have, the node is left to them and the open fails with
- * -ESTALE; the kernel then looks the name up again and opens a fresh node.
+ * release. But the cache may put a new backing file under a name at any time. So if an open gets a
+ * different file from the one that the node's other handles have, the node loses its names and the
+ * open fails with -ESTALE. The kernel then looks the name up again and opens a new node.
  *
  * The tree must not be locked during these calls. */
 #pragma once
@@ -24,7 +24,7 @@ struct handle {
     GList link;
 };
 
-/* Opens the request's node, by name or, if it has none, through a file that it has open. */
+/* Opens the request's node by name. If it has no name, reopens a file that the node has open. */
 int handle_open(struct request *request, int flags, struct handle **handle);
 /* Takes over `file`, which is the first open of a new node. */
 int handle_adopt(struct nodes *nodes, struct node *node, struct cache_file *file, int flags,
@@ -39,16 +39,18 @@ struct handle *handle_of(const struct fuse_file_info *info);
 /* Whether the kernel may be reading the file's pages through another handle. */
 bool handle_has_company(const struct handle *handle);
 
-/* A reference to any handle of the request's node, or NULL: the way to a file with no name. */
+/* A reference to any handle of the request's node, or NULL. Use it to reach a file that has no
+ * name. */
 struct handle *handles_borrow(const struct request *request);
 
-/* Takes over `file`, which a rename has just replaced, until the kernel forgets `node`. An open
- * that had already looked the name up then succeeds, as it does on a local disk. False, leaving
- * `file` to the caller, if the node has other names. This one may be called with the tree locked.
- */
+/* Keeps `file`, which a rename has just replaced, open until the kernel forgets `node`. An open
+ * that had already looked the name up then succeeds, as it does on a local disk. If the node has
+ * other names, this returns false and the caller still owns `file`. Unlike the other calls, it may
+ * be made with the tree locked. */
 bool handles_keep(struct nodes *nodes, struct node *node, struct cache_file *file);
 
-/* Corrects attributes that were read by name, if the node's handles have other contents. */
+/* If the node's handles are of an older file with a different size, replaces attributes that were
+ * read by name with that file's. */
 void handles_correct(const struct request *request, struct node *node, struct stat *attributes);
 
 /* Ends all handles when nothing is served any more. With `close_writers` false, files open for

@@ -4,7 +4,7 @@
 
 #include "base/clock.h"
 
-/* Numbers that stand in the status as they are. */
+/* Metrics that are copied straight from a field of the status. */
 static const struct {
     const char *name;
     const char *group;
@@ -17,12 +17,14 @@ static const struct {
     {"cache_used_bytes", "space", "used_bytes", "Bytes in the cache."},
     {"cache_free_bytes", "space", "free_bytes", "Bytes free on the cache's disk."},
     {"cache_reserve_bytes", "space", "reserve_bytes", "Bytes wanted free for the next save."},
+    {"disk_errors_total", "disk", "errors", "Writes that the cache's disk failed."},
     {"uploaded_bytes_total", "transfer", "uploaded_bytes", "Bytes sent to the archive."},
     {"downloaded_bytes_total", "transfer", "downloaded_bytes", "Bytes fetched from the archive."},
     {"upload_bytes_per_second", "transfer", "upload_rate", "The rate of uploads now."},
     {"download_bytes_per_second", "transfer", "download_rate", "The rate of downloads now."},
     {"requests_total", "transfer", "requests", "Requests to the archive."},
     {"retries_total", "transfer", "retries", "Requests that were repeated."},
+    {"doubtful_saves", NULL, "doubtful", "Saves that may have been cut short."},
     {"errors_total", NULL, "errors", "Faults of the archive, the disk or the --on-commit command."},
 };
 
@@ -125,6 +127,15 @@ char *metrics_render(const json_t *status)
     }
     add_single(out, "at_risk_age_seconds", "Time since the oldest save at risk was made, or 0.",
                age(json_object_get(json_object_get(status, "at_risk"), "since")));
+    const json_t *disk = json_object_get(status, "disk");
+    const json_t *inodes = json_object_get(json_object_get(status, "space"), "free_inodes");
+    add_single(out, "disk_lost_saves", "Saves and files that the cache's disk failed to store.",
+               (json_int_t)json_array_size(json_object_get(disk, "lost")));
+    add_single(out, "index_failing", "Whether the last write of the index failed.",
+               json_is_string(json_object_get(disk, "index_error")));
+    if (json_is_integer(inodes))
+        add_single(out, "cache_free_inodes", "Inodes free on the cache's disk.",
+                   json_integer_value(inodes));
     add_single(out, "conflicts", "Paths that two nodes saved.",
                (json_int_t)json_array_size(json_object_get(status, "conflicts")));
     add_single(out, "stalled_saves", "Saves of many nodes that wait for one which is silent.",

@@ -4,7 +4,7 @@
 #include <netdb.h>
 
 #include "base/scope.h"
-#include "fs/control_commands.h"
+#include "fs/control/commands.h"
 #include "fs/metrics.h"
 
 #define MAX_CONNECTIONS 64U

@@ -50,8 +50,7 @@ struct mount_entry *mounts_find(const char *path)
     if (!g_file_get_contents("/proc/self/mountinfo", &table, NULL, NULL))
         return NULL;
 
-    /* Of the mounts on the way to `path`, the deepest counts, and of those at one place the last.
-     */
+    /* The deepest mount that contains `path` wins. Of several at one place, the last wins. */
     g_auto(GStrv) lines = g_strsplit(table, "\n", -1);
     struct mount_entry *found = NULL;
     size_t depth = 0;
@@ -82,7 +81,7 @@ bool mounts_is_dead(const char *mountpoint)
 
 bool mounts_is_busy(const char *mountpoint)
 {
-    /* On an idle mount this only sets a mark. Any access, such as the one here, clears it. */
+    /* On an idle mount, MNT_EXPIRE only sets a flag. The access() below clears it again. */
     bool busy = umount2(mountpoint, MNT_EXPIRE | UMOUNT_NOFOLLOW) < 0 && errno == EBUSY;
     (void)access(mountpoint, F_OK);
     return busy;

@@ -7,7 +7,7 @@
 
 struct mount_entry {
     char *mountpoint;
-    char *subtree; /* what is mounted there, as a path in the filesystem: "" but for a bind mount */
+    char *subtree; /* the mounted path within the filesystem: "" except for a bind mount */
     char *device;  /* "MAJOR:MINOR" */
 };
 
@@ -17,8 +17,8 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(mount_entry, mount_entry_free)
 
 /* The absolute form of `path`, with symlinks resolved as far as it exists. The caller frees it. */
 char *mounts_resolve(const char *path);
-/* What follows `ancestor` in `path`, both being absolute: "" if they are equal, NULL if unrelated.
- */
+/* The part of `path` below `ancestor`. Both are absolute. Returns "" if they are equal, and NULL if
+ * `path` is not below `ancestor`. */
 const char *mounts_below(const char *path, const char *ancestor);
 
 /* The ckptfs mount that holds the resolved `path`, or NULL. It sends no request to any mount. */

@@ -1,7 +1,7 @@
 #include "fs/nodes.h"
 
 #include "base/scope.h"
-#include "cache/namespace.h"
+#include "cache/vfs.h"
 
 /* A directory entry. It holds a reference to its parent, and none to its node. */
 struct name {
@@ -78,7 +78,7 @@ static void unshare_inode(struct nodes *nodes, struct node *node)
     node->shared_inode = 0;
 }
 
-/* Leaves the parent's reference to the caller. */
+/* Returns the parent. The caller must drop the reference that the name held on it. */
 static struct node *cut_name(struct node *node, struct name *name)
 {
     struct node *parent = name->parent;
@@ -168,7 +168,7 @@ static struct node *record(struct nodes *nodes, struct node *node, const struct 
     return node;
 }
 
-/* A node with one name follows it to a new backing file. One with several cannot. */
+/* A node with one name can switch to a new backing file. One with hard links cannot. */
 static bool still_fits(const struct node *node, const struct stat *attributes)
 {
     return (node->attributes.st_mode & S_IFMT) == (attributes->st_mode & S_IFMT) &&
@@ -255,7 +255,8 @@ void nodes_remove(struct nodes *nodes, struct node *parent, const char *name)
     remove_name(nodes, find_name(parent, name));
 }
 
-/* Takes a name away for a moment. The kernel holds the parent throughout a rename. */
+/* Removes a name, and returns its node for the caller to rename. The parent cannot be freed,
+ * because the kernel holds it throughout a rename. */
 static struct node *lift(struct nodes *nodes, struct name *name)
 {
     if (!name)
@@ -319,9 +320,9 @@ void nodes_changed(struct nodes *nodes, const char *path, bool same_contents, no
     report_subtree(nodes, node, stale, context);
     if (same_contents || !name)
         return;
-    /* Asking for a nameless node's attributes gives ESTALE, and so a new lookup, unless it is open.
-     * Only then is the entry reported: to drop one the kernel waits for the directory's lock, and a
-     * daemon that is killed in that wait cannot exit. */
+    /* If the node is not open, dropping its name is enough: the next GETATTR gives ESTALE, which
+     * forces a new lookup. So invalidate the entry only for an open node. That makes the kernel
+     * wait for the directory's lock, and a daemon that is killed during the wait cannot exit. */
     if (node->open.handles.length > 0)
         stale(context, nodes_id(nodes, name->parent), name->text);
     stale(context, nodes_id(nodes, name->parent), NULL);

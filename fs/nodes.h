@@ -1,8 +1,8 @@
-/* The inodes that the kernel knows, and the names that lead to them. A node holds no descriptor: it
- * stands for whatever is at its path, which stays put between cache_enter() and cache_leave().
+/* The inodes that the kernel knows, and their names. A node holds no descriptor. It stands for
+ * whatever is at its path, which no rename can change between cache_enter() and cache_leave().
  *
- * Lock order: a node's `opening`, the cache's tree, then `nodes.lock`. The calls here take the last
- * themselves. */
+ * Lock order: a node's `opening`, the cache's tree, then `nodes.lock`. The calls here take
+ * `nodes.lock` themselves. */
 #pragma once
 
 #include <glib.h>
@@ -19,7 +19,8 @@ struct file_version {
 };
 
 struct node {
-    /* Held from opening a backing file until it is in `handles`, so that they arrive in order. */
+    /* Held from opening a backing file until its handle is in `handles`, so that handles are added
+     * in the order of opening. */
     pthread_mutex_t opening;
 
     /* The rest is guarded by `nodes.lock`. */
@@ -28,7 +29,7 @@ struct node {
     GHashTable *children;   /* by name; NULL until there is one */
     ino_t shared_inode;     /* its key in `nodes.hard_links`, or 0 */
     struct stat attributes; /* as last reported */
-    bool removed;           /* it lost its last name to a call that the kernel made */
+    bool removed;           /* the kernel unlinked its last name, or renamed over it */
 
     /* Managed by handles.c. */
     struct {
@@ -37,7 +38,7 @@ struct node {
         int backing_id;             /* 0 on the ordinary path */
         struct file_version cached; /* whose pages the kernel may have; inode 0 if unknown */
         struct cache_file *kept;    /* see handles_keep() */
-        pid_t refused; /* the last thread that was sent back to look its name up again */
+        pid_t refused; /* the last thread whose open was refused, to force a new lookup */
     } open;
 };
 
@@ -58,7 +59,7 @@ fuse_ino_t nodes_id(const struct nodes *nodes, const struct node *node);
  * leads there any more. */
 char *nodes_path(struct nodes *nodes, const struct node *node, const char *name);
 
-/* Whether its latest name ends so. The caller holds `nodes.lock`. */
+/* Whether the node's newest name ends with `suffix`. The caller holds `nodes.lock`. */
 bool nodes_has_suffix(const struct node *node, const char *suffix);
 
 /* The node for an entry that has these attributes, with one more reference. */
@@ -72,22 +73,24 @@ struct node *nodes_hold(struct nodes *nodes, struct node *parent, const char *na
 /* Drops references. It may close a file, so the tree must not be locked. */
 void nodes_release(struct nodes *nodes, struct node *node, uint64_t count);
 
-/* Inode numbers are reused, so before a lookup joins a node by number, the caller checks that the
- * path given here still has that number, and calls the second function if not. */
+/* Inode numbers are reused. So before a lookup matches a hard link by number, the caller checks
+ * that the path from nodes_hard_link_path() still has that number. If not, it calls
+ * nodes_drop_hard_link(). */
 char *nodes_hard_link_path(struct nodes *nodes, ino_t inode);
 void nodes_drop_hard_link(struct nodes *nodes, ino_t inode);
 
-/* These follow a call that the kernel made. */
+/* Call these after an unlink, rmdir or rename that the kernel requested. */
 void nodes_remove(struct nodes *nodes, struct node *parent, const char *name);
 void nodes_rename(struct nodes *nodes, struct node *parent, const char *name,
                   struct node *new_parent, const char *new_name, bool exchange);
 
-/* Takes its names from a node, so that the next lookup makes another. */
+/* Removes all of a node's names, so that the next lookup makes a new node. */
 void nodes_displace(struct nodes *nodes, struct node *node);
 
-/* What the kernel has cached wrongly: the entry `name` of a directory, or attributes if NULL.
- * Called with `nodes.lock` held. */
+/* Reports something stale in the kernel's cache: the entry `name` of directory `id`, or if `name`
+ * is NULL, the attributes of `id`. Called with `nodes.lock` held. */
 typedef void nodes_stale(void *context, fuse_ino_t id, const char *name);
-/* Follows a change that the kernel did not make, with the arguments of cache_change_observer. */
+/* Call after a change that the kernel did not request. The arguments are those of
+ * cache_change_observer. */
 void nodes_changed(struct nodes *nodes, const char *path, bool same_contents, nodes_stale *stale,
                    void *context);

@@ -47,7 +47,7 @@ static void name_backing(struct fuse_file_info *info, int backing_id)
 
 #elif LIBFUSE_AT_LEAST(14)
 
-/* The library's traffic goes through hooks, which add to its replies what it cannot say. */
+/* This libfuse does not know the newer flags, so I/O hooks add them to its replies. */
 
 enum {
     OPCODE_INIT = 26,
@@ -74,7 +74,7 @@ struct open_reply {
     int32_t backing_id;
 };
 
-/* A request is read, handled and answered by one thread, so these concern its next reply. */
+/* One thread reads, handles and answers a request, so these apply to the thread's next reply. */
 static _Thread_local struct init_request offer;
 static _Thread_local int next_backing_id;
 
@@ -107,7 +107,7 @@ static ssize_t write_reply(int fd, struct iovec *parts, int count, G_GNUC_UNUSED
     if (offer.opcode == OPCODE_INIT && body->iov_len >= sizeof(struct init_reply))
         amend_init(body->iov_base);
     if (next_backing_id) {
-        /* It ends the replies to both OPEN and CREATE. */
+        /* The replies to OPEN and to CREATE both end with this struct. */
         struct open_reply *reply = (void *)((char *)body->iov_base + body->iov_len - sizeof *reply);
         reply->flags |= OPEN_PASSTHROUGH;
         reply->backing_id = next_backing_id;
@@ -162,7 +162,8 @@ void passthrough_attach(struct fuse_session *session, bool wanted)
     intercept(session);
 }
 
-/* NULL if it works. Negotiation succeeds even where every registration will be refused. */
+/* Why passthrough cannot be used, or NULL. It tries a registration, because negotiation succeeds
+ * even where every registration will be refused. */
 static char *find_obstacle(const char *directory)
 {
     if (!state.wanted)
@@ -209,8 +210,9 @@ bool passthrough_direct_io_maps(void)
 
 int passthrough_register(int fd)
 {
-    /* The kernel keeps this description, and a writable one would block the lease that sealing
-     * takes. Each open gets its own, with the application's access mode. */
+    /* The kernel keeps the registered file open, and a writable one would block the lease that
+     * sealing takes. For each open, the kernel reopens the file with the application's access
+     * mode. */
     auto_close int read_only = file_reopen(fd, O_RDONLY);
     if (read_only < 0)
         return read_only;

@@ -14,7 +14,7 @@ void passthrough_negotiate(struct fuse_conn_info *connection);
 void passthrough_probe(const char *directory);
 
 bool passthrough_in_use(void);
-/* Why it is in use or not, for people. */
+/* Why passthrough is or is not in use, as text for the user. */
 const char *passthrough_reason(void);
 /* Whether a file opened for direct I/O can have a shared mapping. */
 bool passthrough_direct_io_maps(void);

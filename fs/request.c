@@ -21,6 +21,7 @@ struct request request_begin(fuse_req_t req, fuse_ino_t id)
         .call = {.cache = fs->cache,
                  .uid = caller->uid,
                  .gid = caller->gid,
+                 .thread = caller->pid,
                  .interrupted = is_interrupted,
                  .context = req},
     };
@@ -33,6 +34,6 @@ struct fuse_entry_param request_entry(const struct request *request, const struc
         .ino = nodes_id(request->nodes, node),
         .attr = *attributes,
         .attr_timeout = KERNEL_CACHE_SECONDS,
-        .entry_timeout = KERNEL_CACHE_SECONDS,
+        .entry_timeout = request->call.fleeting ? 0 : KERNEL_CACHE_SECONDS,
     };
 }

@@ -3,7 +3,7 @@
 
 #include <errno.h>
 
-#include "cache/namespace.h"
+#include "cache/vfs.h"
 #include "fs/nodes.h"
 
 struct filesystem {
@@ -24,7 +24,7 @@ struct request {
 
 struct request request_begin(fuse_req_t req, fuse_ino_t id);
 
-/* Evaluates `expression` with the tree locked, and again as often as the cache asks. */
+/* Evaluates `expression` with the tree locked, and repeats that while it returns CACHE_RETRY. */
 #define IN_TREE(request, access, expression)                      \
     ({                                                            \
         int tree_rc;                                              \
@@ -36,8 +36,8 @@ struct request request_begin(fuse_req_t req, fuse_ino_t id);
         tree_rc;                                                  \
     })
 
-/* The same with `path` set to that of the request's node, or of `name` in it. If there is none the
- * result is -ESTALE, on which the kernel looks the caller's path up again, once. */
+/* The same, with `path` set to the path of the request's node, or of `name` in it. If the node has
+ * no path, the result is -ESTALE, which makes the kernel repeat its lookup once. */
 #define AT_PATH(request, access, name, expression)                                           \
     IN_TREE(request, access, ({                                                              \
                 g_autofree char *path = nodes_path((request)->nodes, (request)->node, name); \

@@ -1,5 +1,5 @@
-/* Handlers for stat, chmod, chown, truncate, utimens and statfs. They go by name, and through an
- * open file where there is no name left. */
+/* Handlers for stat, chmod, chown, truncate, utimens and statfs. They use the node's path, or an
+ * open file if the node has no name left. */
 #include <fcntl.h>
 
 #include "base/scope.h"
@@ -25,7 +25,7 @@ static void reply_attributes(fuse_req_t req, struct request *request)
     int rc = AT_PATH(request, CACHE_SHARED, NULL, cache_stat(&request->call, path, &attributes));
     if (rc == 0)
         handles_correct(request, request->node, &attributes);
-    /* -ENOENT is an unlink that has yet to reach the nodes. */
+    /* -ENOENT means that an unlink has removed the file, but has not updated the nodes yet. */
     if (rc == -ESTALE || rc == -ENOENT)
         rc = stat_nameless(request, &attributes);
     if (rc < 0)

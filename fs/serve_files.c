@@ -49,7 +49,8 @@ struct creation {
 
 static int create_file(struct request *request, const char *path, struct creation *new)
 {
-    /* The kernel has checked no permission on a file that appeared since its lookup. */
+    /* Always use O_EXCL. If the file has appeared since the kernel's lookup, the kernel has not
+     * checked its permissions, and -ESTALE makes it start again. */
     int rc =
         cache_file_open(&request->call, path, new->flags | O_CREAT | O_EXCL, new->mode, &new->file);
     if (rc == -EEXIST && !(new->flags &O_EXCL))
@@ -113,7 +114,7 @@ static void on_read(fuse_req_t req, fuse_ino_t id, size_t size, off_t offset,
         fuse_reply_err(req, -rc);
         return;
     }
-    /* The descriptor is lent to the reply, and RELEASE may follow before that has returned. */
+    /* Hold the handle, because RELEASE can arrive while the reply is still using its descriptor. */
     g_autoptr(handle_reference) handle = handle_hold(handle_of(info));
     struct fuse_bufvec data = FUSE_BUFVEC_INIT(size);
     /* Without the retry, a short read would be taken for the end of the file. */
@@ -136,7 +137,8 @@ static void on_write(fuse_req_t req, fuse_ino_t id, const char *data, size_t siz
 {
     const struct handle *handle = handle_of(info);
     int written = or_errno(pwrite(descriptor(info), data, size, offset));
-    /* A direct write passes by the pages that readers have. A mapping's write comes from them. */
+    /* A direct write bypasses the page cache, so drop the pages that other handles have cached. A
+     * write-back from a mapping comes from those pages, so it needs no invalidation. */
     if (written > 0 && handle->direct && !info->writepage && handle_has_company(handle)) {
         const struct filesystem *fs = fuse_req_userdata(req);
         fuse_lowlevel_notify_inval_inode(fs->session, id, offset, written);
@@ -159,8 +161,7 @@ static void on_copy_file_range(fuse_req_t req, fuse_ino_t from_id, off_t from_of
 static void on_fsync(fuse_req_t req, G_GNUC_UNUSED fuse_ino_t id, int data_only,
                      struct fuse_file_info *info)
 {
-    int fd = descriptor(info);
-    fuse_reply_err(req, -or_errno(data_only ? fdatasync(fd) : fsync(fd)));
+    fuse_reply_err(req, -cache_file_sync(handle_of(info)->file, data_only));
 }
 
 static void on_fallocate(fuse_req_t req, G_GNUC_UNUSED fuse_ino_t id, int mode, off_t offset,

@@ -3,13 +3,12 @@
 #include <fcntl.h>
 #include <stdio.h>
 
-#include "cache/view.h"
+#include "cache/vfs.h"
 #include "fs/handles.h"
 
 struct entry {
     struct node *node;
     struct stat attributes;
-    bool fleeting; /* the kernel is not told when it moves to another tier */
 };
 
 static void reply_entry(fuse_req_t req, const struct request *request, int rc, struct entry *entry)
@@ -20,8 +19,6 @@ static void reply_entry(fuse_req_t req, const struct request *request, int rc, s
     }
     handles_correct(request, entry->node, &entry->attributes);
     struct fuse_entry_param reply = request_entry(request, entry->node, &entry->attributes);
-    if (entry->fleeting)
-        reply.entry_timeout = 0;
     if (fuse_reply_entry(req, &reply) == -ENOENT) /* the caller has gone */
         nodes_release(request->nodes, entry->node, 1);
 }
@@ -46,7 +43,6 @@ static int look_up(struct request *request, const char *path, const char *name, 
         return rc;
     if (!S_ISDIR(entry->attributes.st_mode) && entry->attributes.st_nlink > 1)
         check_hard_link(request, path, entry->attributes.st_ino);
-    entry->fleeting = view_contains(path);
     entry->node = nodes_look_up(request->nodes, request->node, name, &entry->attributes);
     return 0;
 }
@@ -66,7 +62,8 @@ static void on_forget(fuse_req_t req, fuse_ino_t id, uint64_t count)
     fuse_reply_none(req);
 }
 
-/* Follows the call that made `path` and returned `rc`. `entry->node` is set for a hard link. */
+/* Adds a node after the call that made `path` and returned `rc`. For a hard link, the caller sets
+ * `entry->node`. */
 static int made(struct request *request, int rc, const char *path, const char *name,
                 struct entry *entry)
 {
@@ -134,7 +131,7 @@ static void on_readlink(fuse_req_t req, fuse_ino_t id)
         fuse_reply_readlink(req, target);
 }
 
-/* Follows the call that removed `name` and returned `rc`. */
+/* Updates the nodes after the call that removed `name` and returned `rc`. */
 static int removed(const struct request *request, int rc, const char *name)
 {
     if (rc == 0)
@@ -165,7 +162,8 @@ struct move {
     struct cache_file *replaced_file; /* to be closed once the tree is unlocked */
 };
 
-/* Best effort: without the file, a racing open is sent back to look the name up again. */
+/* Opens the file that a rename will replace, for handles_keep(). If that fails, a racing open only
+ * has to repeat its lookup. */
 static void open_replaced(const struct request *request, const char *path, struct move *move)
 {
     struct cache_call call = {.cache = request->call.cache};

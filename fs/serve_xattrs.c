@@ -4,10 +4,10 @@
 #include <sys/xattr.h>
 
 #include "base/scope.h"
-#include "fs/control.h"
+#include "fs/control/protocol.h"
 #include "fs/handles.h"
 
-/* The kernel enforces only the mode here, so a stored ACL would be a false promise. */
+/* ACLs are refused, because the kernel enforces only the mode on this mount. */
 static bool is_acl(const char *name)
 {
     return g_str_has_prefix(name, "system.posix_acl_");

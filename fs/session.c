@@ -9,20 +9,20 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/scope.h"
-#include "fs/control_loans.h"
+#include "fs/control/backing_fd.h"
 #include "fs/handles.h"
 #include "fs/mounts.h"
 #include "fs/notifier.h"
 #include "fs/passthrough.h"
 
-/* A read that waits for the archive blocks a thread. The kernel's background requests, which are
- * read-ahead and RELEASE, must never take them all. */
+/* A read that waits for the archive blocks a thread. MAX_BACKGROUND is below MAX_THREADS, so that
+ * the kernel's background requests (read-ahead and RELEASE) never use every thread. */
 #define MAX_THREADS 1000
 #define IDLE_THREADS 16
 #define MAX_BACKGROUND 512
 
 #define MAX_WRITE (1 << 20)
-/* With its header, a reply must fit a pipe of the default greatest size, 1 MiB, to be spliced. */
+/* To be spliced, a reply and its header must fit in a pipe, whose default limit is 1 MiB. */
 #define MAX_READ 524288
 #define READ_AHEAD_KB "4096"
 
@@ -35,7 +35,7 @@ struct session {
     int ended;
 };
 
-/* Where libfuse's complaints go while mounting. */
+/* Receives libfuse's error messages while mounting. */
 static struct error *mount_error;
 
 G_GNUC_PRINTF(2, 0)
@@ -66,7 +66,7 @@ static void on_init(G_GNUC_UNUSED void *context, struct fuse_conn_info *connecti
     set_feature(connection, FUSE_CAP_ATOMIC_O_TRUNC, true);
     set_feature(connection, FUSE_CAP_SPLICE_WRITE, true);
     set_feature(connection, FUSE_CAP_HANDLE_KILLPRIV, false);
-    /* Pages are dropped exactly when they go stale, which saves a GETATTR before reads. */
+    /* The daemon invalidates stale pages itself, so the kernel needs no GETATTR before reads. */
     set_feature(connection, FUSE_CAP_AUTO_INVAL_DATA, false);
     connection->max_write = MAX_WRITE;
     connection->max_read = MAX_READ;
@@ -148,7 +148,7 @@ static int mount_filesystem(struct filesystem *fs, const struct cache_config *co
                      mount_remedy(options));
 }
 
-/* INIT can only lower read-ahead from 128 KiB. Raising it takes root, and is worth a try. */
+/* INIT can only lower read-ahead from 128 KiB. Raising it needs root, so this may fail. */
 static void raise_read_ahead(const char *device)
 {
     g_autofree char *path = g_strdup_printf("/sys/class/bdi/%s/read_ahead_kb", device);
@@ -199,8 +199,9 @@ int session_start(struct cache *cache, const struct cache_config *config,
     int rc = mount_filesystem(&session->fs, config, options, error);
     if (rc < 0)
         return rc;
-    /* No earlier: without root, libfuse forks and the child allocates. Unless the allocator is
-     * fork-safe, which ASan's is not, a lock held by another thread would stop it for good. */
+    /* Start threads only after mounting. Without root, libfuse forks to mount, and the child
+     * allocates. If another thread held the allocator's lock at the fork, the child would hang,
+     * unless the allocator is fork-safe. ASan's is not. */
     rc = cache_start(cache, error);
     if (rc < 0) {
         fuse_session_unmount(session->fs.session);

@@ -16,7 +16,7 @@ struct session;
 int session_start(struct cache *cache, const struct cache_config *config,
                   const struct session_config *options, struct session **started,
                   struct error *error);
-/* Becomes readable when the mount has been taken away. */
+/* Becomes readable when the filesystem has been unmounted. */
 int session_ended_fd(const struct session *session);
 
 /* Makes the kernel read the attributes under `path` again, and waits until it has heard of every

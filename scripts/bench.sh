@@ -5,7 +5,8 @@ source "$(dirname "$0")/common.sh"
 
 need_fuse
 need have openssl=openssl
-build_ckptfs
+configure "$BUILD_DIR" -DCKPTFS_CHECKS=OFF
+compile "$BUILD_DIR" ckptfs
 export PYTHONPATH=tests/e2e
 if have micromamba; then
     PIP_NO_DEPS=1 use_environment micromamba peers

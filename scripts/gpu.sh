@@ -5,7 +5,7 @@ source "$(dirname "$0")/common.sh"
 
 case "${1:-}" in
 bench) command=(gpu/bench.py) ;;
-test) command=(-m pytest tests/e2e/test_gpu_python.py) ;;
+test) command=(-m pytest tests/e2e/gpu/test_gpu_python.py) ;;
 *) die "usage: ./run gpu bench|test [ARGUMENTS]" ;;
 esac
 

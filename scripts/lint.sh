@@ -17,11 +17,33 @@ tidy() {
         sed '/ warnings\? generated\.$/d'
 }
 
-readonly C_DIRECTORIES=(base backends cache cli formats fs gpu tests)
+# Prints each include in FOLDERS that matches the pattern FORBIDDEN.
+forbid() {
+    ! grep --recursive --line-number --extended-regexp "^#include [\"<]($1)" "${@:2}"
+}
+
+# A call needs a prototype, so the includes show every dependency.
+order_of_includes() {
+    local status=0 i rooms=(policy disk model fetch seal mirror listing job vfs commands) later
+    for i in "${!rooms[@]}"; do
+        later=$(printf 'cache/%s[/.]|' "${rooms[@]:i+1}" cache recovery)
+        forbid "${later}fs/|cli/|admin/" "cache/${rooms[i]}" || status=1
+    done
+    forbid 'cache/[a-z]+/' fs cli || status=1
+    forbid 'cache/|fs/|cli/' admin backends base formats job || status=1
+    forbid 'admin/|job/|formats/' backends base || status=1
+    forbid 'fuse|fs/libfuse' admin backends base cache cli formats job || status=1
+    [[ $(find cache -mindepth 1 -type d | wc -l) == "${#rooms[@]}" ]] ||
+        { echo "a folder of cache/ is not among the rooms in $0" && status=1; }
+    return "$status"
+}
+
+readonly C_DIRECTORIES=(admin backends base cache cli formats fs gpu job tests)
 need have clang-format=clang-format clang-tidy=clang-tidy shellcheck=shellcheck
 use_environment pip lint
-configure "$BUILD_DIR" -DBUILD_TESTING=ON
+configure "$BUILD_DIR" -DBUILD_TESTING=ON -DCKPTFS_CHECKS=ON
 
+check "order of includes" order_of_includes
 check clang-format find "${C_DIRECTORIES[@]}" -name '*.[ch]' \
     -exec clang-format --dry-run --Werror {} +
 check shellcheck shellcheck --external-sources run .ci/run scripts/*.sh \

@@ -13,4 +13,4 @@ if have micromamba; then
 fi
 use_test_environment
 build_ckptfs
-CKPTFS_BUILD_DIR=$BUILD_DIR exec "$TOOLS/python" -m pytest --long -v tests/e2e/test_builds.py "$@"
+CKPTFS_BUILD_DIR=$BUILD_DIR exec "$TOOLS/python" -m pytest --long -v tests/e2e/packaging/test_builds.py "$@"

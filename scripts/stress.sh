@@ -14,4 +14,4 @@ compile "$directory" ckptfs
 say "Stress test, under ThreadSanitizer"
 CKPTFS_BUILD_DIR=$directory \
     TSAN_OPTIONS="suppressions='$PWD/tests/e2e/tsan.supp' atexit_sleep_ms=0" \
-    "$TOOLS/python" -m pytest -n 2 tests/e2e/test_stress.py tests/e2e/test_fio.py "$@"
+    "$TOOLS/python" -m pytest -n 2 tests/e2e/posix/test_stress.py tests/e2e/posix/test_fio.py "$@"

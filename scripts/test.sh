@@ -10,6 +10,7 @@ case "${1:-}" in
     passes=("${1#--}")
     shift
     ;;
+--quick) passes=(quick) ;;
 esac
 
 # The tests often wait on timers, so there are more workers than cores.
@@ -20,7 +21,7 @@ ran_end_to_end=false
 # run_pass NAME BUILD_DIRECTORY SANITIZERS [PYTEST ARGUMENTS]
 run_pass() {
     local name=$1 directory=$2 status=0
-    configure "$directory" -DBUILD_TESTING=ON -DCKPTFS_SANITIZE="$3"
+    configure "$directory" -DBUILD_TESTING=ON -DCKPTFS_CHECKS=ON -DCKPTFS_SANITIZE="$3"
     compile "$directory" all
 
     say "Unit tests, $name"
@@ -50,28 +51,33 @@ create_with_apt() {
     ln -s usr/bin "$1/bin"
 }
 
+# Everything that only the tests of stores, packaging and the GPU loader need.
+install_servers() {
+    export CKPTFS_DEPLOY_PATH=$PATH
+    if have apt-get; then
+        need have dpkg-shlibdeps=dpkg-dev file=file mandoc=mandoc
+        use_environment apt prometheus
+        CKPTFS_DEPLOY_PATH=$TOOLS:$CKPTFS_DEPLOY_PATH
+    fi
+    if have micromamba; then
+        use_environment micromamba deploy
+        export CKPTFS_MC=$TOOLS/mc
+        use_environment micromamba servers
+        export CKPTFS_SERVERS_DIR=$TOOLS
+        use_environment micromamba cuda
+        export CKPTFS_CUDA_DIR=${CKPTFS_CUDA_DIR:-${TOOLS%/bin}}
+        # The environment without micromamba has moto in it.
+        use_environment pip moto
+        export CKPTFS_MOTO_DIR=$TOOLS
+    fi
+}
+
 need_fuse
 PATH=$PATH:/usr/sbin:/sbin
 need have fio=fio getfattr=attr mkfs.ext4=e2fsprogs openssl=openssl
-export CKPTFS_DEPLOY_PATH=$PATH
-if have apt-get; then
-    need have dpkg-shlibdeps=dpkg-dev file=file mandoc=mandoc
-    use_environment apt prometheus
-    CKPTFS_DEPLOY_PATH=$TOOLS:$CKPTFS_DEPLOY_PATH
-fi
-if have micromamba; then
-    use_environment micromamba deploy
-    export CKPTFS_MC=$TOOLS/mc
-    use_environment micromamba servers
-    export CKPTFS_SERVERS_DIR=$TOOLS
-    use_environment micromamba cuda
-    export CKPTFS_CUDA_DIR=${CKPTFS_CUDA_DIR:-${TOOLS%/bin}}
-    # The environment without micromamba has moto in it.
-    use_environment pip moto
-    export CKPTFS_MOTO_DIR=$TOOLS
-fi
+[[ ${passes[0]} == quick ]] || install_servers
 use_test_environment
-bash scripts/models.sh
+[[ ${passes[0]} == quick ]] || bash scripts/models.sh
 # Makes GLib allocate in a way that AddressSanitizer can follow.
 export G_SLICE=always-malloc
 
@@ -79,6 +85,7 @@ export G_SLICE=always-malloc
 # run on both in each pass.
 for pass in "${passes[@]}"; do
     case $pass in
+    quick) run_pass quick "$BUILD_DIR" "" "$@" ;;
     plain) run_pass plain "$BUILD_DIR" "" --data-path=passthrough "$@" ;;
     sanitized)
         build_ckptfs

@@ -1,5 +1,6 @@
 /* Checkpoints, loose files and directories on top of an object store. Every call blocks on the
- * store. Calls about different names may run at once; a node makes one at a time about one name. */
+ * store. Calls about different names may run at once, but a node must not make two calls about the
+ * same name at once. */
 #pragma once
 
 #include "backends/archive/record.h"
@@ -7,7 +8,7 @@
 
 struct preparation {
     bool read_only;
-    bool used_before;        /* so an empty store is the wrong one, or an unmounted filesystem */
+    bool used_before;        /* if so, an empty store is an error: wrong, or not mounted */
     bool ignores_conditions; /* set on return, unless `read_only` */
 };
 
@@ -17,11 +18,11 @@ int archive_prepare(struct store *store, struct preparation *preparation, struct
 /* What one directory holds. A loose file is given as a record with one current manifest. */
 struct listing {
     GPtrArray *records;
-    GPtrArray *directories; /* names of those that have no record: another tool's */
+    GPtrArray *directories; /* names of subdirectories with no record, made by other tools */
 
-    GPtrArray *deferred; /* names of those whose record has not been read */
+    GPtrArray *deferred; /* names of subdirectories whose record has not been read */
 
-    /* All that the store showed there, whoever it belongs to. */
+    /* The store's raw listing of the directory, including hidden objects and other tools'. */
     GHashTable *objects;  /* struct store_object, by key */
     GHashTable *prefixes; /* a set of names */
 };
@@ -36,8 +37,8 @@ int archive_list(struct store *store, const char *directory, GHashTable *known,
 int archive_list_sparingly(struct store *store, const char *directory, GHashTable *known,
                            struct listing *listing, struct error *error);
 void listing_clear(struct listing *listing);
-/* A table like a listing's `objects`, and the way to move a store's array, which is freed, into
- * one. */
+/* The first makes an empty table like a listing's `objects`. The second moves the items of a
+ * store's array into such a table, and frees the array. */
 GHashTable *listing_objects_new(void);
 void listing_take_objects(GHashTable *table, GPtrArray *objects);
 /* The key of the object that a record was read from. The caller frees it. */
@@ -47,10 +48,11 @@ struct commit {
     const char *directory;
     const char *name;
     const struct manifest *manifest;
-    /* What this node last saw as current under the name, or NULL. Anything else that is current,
-     * and another node's, stays so, and this manifest is kept as a conflict. */
+    /* The manifest that this node last saw as current under the name, or NULL. If another node has
+     * made a different one current since, that one stays current, and `manifest` is kept as a
+     * conflict. */
     const struct manifest *base;
-    bool overrule;       /* become current regardless, and trash what loses */
+    bool overrule;       /* become current even in a conflict, and trash the other manifest */
     bool trash_replaced; /* what it replaces goes to the trash, rather than being deleted */
     int64_t trash_expires;
     /* Entry ids to entries of other records that hold the same bytes, to copy instead of sending.
@@ -58,14 +60,16 @@ struct commit {
     GHashTable *origins;
     const struct upload_source *source;
     char **tags; /* for its objects; may be NULL */
-    /* For a node's part: the record of the whole save, whose objects it shares and leaves alone. */
+    /* When committing one node's part: the record of the whole save. The part reuses that record's
+     * objects and does not overwrite them. */
     const struct record *whole;
-    bool defers; /* for a directory: one that differs only in its time is left as it is */
+    bool defers; /* for a directory: skip the commit if only its mtime differs */
 };
 
-/* Makes a manifest current: an intent, the objects, then the record. Repeating it resumes it.
- * `*record`, the caller's, is the latest version seen; it may be set after a failure too.
- * -ENOLINK if an object that the manifest shares with an earlier generation is gone. */
+/* Makes a manifest current: records it as an intent, uploads its objects, then marks it current.
+ * Calling it again resumes it. `*record` is set to the latest version seen, possibly even after a
+ * failure, and the caller unrefs it. OBJECT_GONE if an object that the manifest shares with an
+ * earlier generation is gone. */
 int archive_commit(struct store *store, const struct commit *commit, struct record **record,
                    struct error *error);
 
@@ -76,13 +80,14 @@ int archive_shift(struct store *store, struct record **record, const struct toke
                   struct error *error);
 
 struct tidying {
-    struct token writer; /* whose intents are abandoned */
+    struct token writer; /* this writer's intents count as abandoned */
     int64_t now;
     GHashTable *needed; /* ids of entries whose objects must not be deleted yet */
 };
 
-/* Deletes what `*record` no longer needs, then puts current objects at their own paths and all
- * others out of sight. -EBUSY if another object is in the way; all else is done then. */
+/* Deletes what `*record` no longer needs, then moves current objects to their own paths and all
+ * others to spare keys. -EBUSY if some object could not be moved; the rest of the work is still
+ * done. */
 int archive_tidy(struct store *store, struct record **record, const struct tidying *tidying,
                  struct error *error);
 /* Whether archive_tidy() has anything to do. */
@@ -95,6 +100,6 @@ int archive_commit_loose(struct store *store, const struct commit *commit, struc
                          struct error *error);
 /* Deletes the object of a loose file, unless something else has replaced it. */
 int archive_remove_loose(struct store *store, const struct entry *entry, struct error *error);
-/* The record of the loose file that `object`, from a head request, is. */
+/* Builds the record of a loose file from `object`, the result of a head request. */
 int archive_describe_loose(const struct store_object *object, struct record **record,
                            struct error *error);

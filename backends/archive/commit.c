@@ -74,7 +74,8 @@ static int try_key(struct store *store, struct entry *entry, const char *key, st
     return 1;
 }
 
-/* No listing reads a part's record, so its objects are hidden only by the intent of its round. */
+/* Listings do not read the records of parts. So an uncommitted object of a part is hidden from them
+ * only if its path is covered by the round's intent in the save's record. */
 static bool is_hidden(const struct committer *committer, const struct entry *entry)
 {
     if (!committer->commit->whole)
@@ -98,7 +99,7 @@ static int pick_key(void *context, size_t index, struct error *error)
                  : try_key(committer->store, entry, own, error);
     if (rc == 0)
         rc = try_key(committer->store, entry, spare, error);
-    return rc ? MIN(rc, 0) : error_set(error, -ENOLINK, "%s holds something else", spare);
+    return rc ? MIN(rc, 0) : error_set(error, OBJECT_GONE, "%s holds something else", spare);
 }
 
 static int add_intent(struct record *record, void *context, struct error *error G_GNUC_UNUSED)
@@ -133,7 +134,7 @@ static int copy_from_origin(void *context, size_t index, struct error *error)
         int rc = object_copy(transfer->committer->store, origin, entry->key, &entry->id, &write,
                              &entry->etag, error);
         if (rc < 0)
-            return rc == -ENOLINK || rc == -ENOMEDIUM ? 0 : rc;
+            return rc == OBJECT_GONE || rc == STORE_COLD ? 0 : rc;
     }
     entry->block_size = origin->block_size;
     entry->crcs = g_bytes_ref(origin->crcs);
@@ -230,7 +231,8 @@ static int send_data(struct committer *committer, struct record **record, struct
     return rc;
 }
 
-/* Every node of a job makes the run's directories, and saving changes their times. */
+/* Whether a directory's commit can be skipped because only its mtime differs. Every node of a job
+ * creates the run's directories, and each save changes their mtimes. */
 static bool can_defer(const struct record *record, const struct commit *commit)
 {
     const struct manifest *current = record_find(record, MANIFEST_CURRENT);

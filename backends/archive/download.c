@@ -64,7 +64,8 @@ static int read_slice(void *context, size_t index, struct error *error)
     struct attempt *attempt = context;
     struct slice *slice = &attempt->slices[index];
     const struct entry *entry = slice->download->entry;
-    /* Checksums still hold in a copy of the archive, where ETags differ. */
+    /* Require the ETag only if there are no checksums. In a copy of the archive the ETags differ,
+     * but the checksums still match. */
     const char *etag = entry->crcs ? NULL : entry->etag;
     g_autofree char *buffer = g_malloc(MIN(WRITE_SIZE, slice->length));
     slice->buffer = buffer;

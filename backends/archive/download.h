@@ -12,11 +12,12 @@ struct download {
     const struct entry *entry;
     uint64_t block;
     int fd; /* gets the block at its own offset; negative to check it only */
-    /* Held for each write, or NULL. Writers to one file take turns anyway, and would spin. */
+    /* Locked around each write, or NULL. The kernel serializes writes to one file anyway, and
+     * threads that wait there spin instead of sleeping. */
     pthread_mutex_t *writing;
     unsigned slices; /* up to this many connections share the block; 0 means 1 */
 };
 
-/* After a failure that range of the file holds anything. -EBADMSG if the block does not match its
- * checksum. */
+/* After a failure, the block's range in the file has undefined contents. -EBADMSG if the block does
+ * not match its checksum. */
 int download_block(struct store *store, const struct download *download, struct error *error);

@@ -1,5 +1,6 @@
-/* Objects are listed before records. An object is named by its record before it is written, so
- * whatever a listing shows of an unfinished save is then known to be part of one. */
+/* Objects are listed before records. A record names each object before the object is written, so
+ * any listed object of an unfinished save is named by a record that is read afterwards, and can be
+ * hidden. */
 #include <errno.h>
 
 #include "backends/archive/archive.h"
@@ -8,7 +9,8 @@
 #include "base/path.h"
 #include "base/scope.h"
 
-/* Fewer records are read in a few round trips, which spares a later one for each. */
+/* With fewer new directories than this, their records are read at once. That takes only a few round
+ * trips, and saves one for each directory later. */
 #define DEFER_FROM 32
 
 struct lister {
@@ -123,8 +125,8 @@ void listing_take_objects(GHashTable *table, GPtrArray *objects)
     g_free(g_ptr_array_free(objects, false));
 }
 
-/* Takes the unknown records of `directories` out of `records`, if they are many. Returns a table
- * from those directories' names to their objects. */
+/* If at least DEFER_FROM of `directories` have records that are not yet known, removes those from
+ * `records`. Returns a table from each such directory's name to its record's object. */
 static GHashTable *take_deferrable(const struct lister *lister, const GPtrArray *directories,
                                    GPtrArray *records)
 {
@@ -156,7 +158,8 @@ static int read_records(struct lister *lister, const GPtrArray *directories, GPt
     FOR_EACH (struct record, record, listing->records)
         claim_all(lister, record);
 
-    /* A name that a save has too may be a directory only in that save. */
+    /* If a save also uses the name, the directory may exist only inside that save, so its record is
+     * read now rather than deferred. */
     g_autoptr(GPtrArray) contested = g_ptr_array_new();
     FOR_EACH (char, name, directories) {
         struct store_object *object = g_hash_table_lookup(taken, name);

@@ -37,7 +37,7 @@ static uint64_t note_block_size(uint64_t size)
     return MAX(1, divide_up(size, NOTE_MAX_BLOCKS * BLOCK_BYTES)) * BLOCK_BYTES;
 }
 
-/* An object with no note of this kind keeps the attributes that it was given. */
+/* If the note is missing or is not a loose file's, `entry` is left as it is. */
 static void read_note(json_t *note, struct manifest *manifest, struct entry *entry)
 {
     const char *id;
@@ -61,7 +61,8 @@ static void read_note(json_t *note, struct manifest *manifest, struct entry *ent
     entry->block_size = (uint64_t)block_size;
     entry->crcs = json_to_bytes(json_object_get(note, "crc32c"));
 
-    /* The object was cut or extended under its note. Checksums of zero make its reads fail. */
+    /* The object's size no longer matches the checksums in its note. Use checksums of zero, so that
+     * reading it fails. */
     if (entry->crcs && g_bytes_get_size(entry->crcs) != blocks_count(entry) * sizeof(uint32_t)) {
         entry->block_size = note_block_size(entry->size);
         size_t expected = blocks_count(entry) * sizeof(uint32_t);
@@ -110,7 +111,8 @@ static int checksum(const struct upload_source *source, struct entry *entry, str
     entry->crcs = g_bytes_new_take(crcs, size);
     auto_close int fd = source->open(source->context, entry);
     int rc = fd < 0 ? fd : blocks_checksum(fd, 0, entry->size, entry->block_size, crcs);
-    return rc < 0 ? error_set(error, -ENODATA, "cannot read %s: %s", entry->path, g_strerror(-rc))
+    return rc < 0 ? error_set(error, SOURCE_SPOILED, "cannot read %s: %s", entry->path,
+                              g_strerror(-rc))
                   : 0;
 }
 
@@ -121,7 +123,7 @@ static int write_object(struct store *store, const struct commit *commit, struct
     const struct entry *origin = g_hash_table_lookup(commit->origins, entry->id.text);
     g_clear_pointer(&entry->etag, g_free);
     write.tags = commit->tags;
-    int rc = -ENOLINK;
+    int rc = OBJECT_GONE;
     if (origin && (!origin->crcs || blocks_count(origin) <= NOTE_MAX_BLOCKS)) {
         g_bytes_unref(entry->crcs);
         entry->crcs = origin->crcs ? g_bytes_ref(origin->crcs) : NULL;
@@ -130,7 +132,7 @@ static int write_object(struct store *store, const struct commit *commit, struct
         write.note = note;
         rc = object_copy(store, origin, entry->key, &entry->id, &write, &entry->etag, error);
     }
-    if (rc != -ENOLINK && rc != -ENOMEDIUM)
+    if (rc != OBJECT_GONE && rc != STORE_COLD)
         return rc;
 
     rc = checksum(commit->source, entry, error);
@@ -141,7 +143,8 @@ static int write_object(struct store *store, const struct commit *commit, struct
     return upload_files(store, commit->source, &(struct upload){entry, write}, 1, error);
 }
 
-/* Decides, after a condition failed, what may be done about the object that is there. */
+/* After a conditional write was refused, decides what to do about the object that is already at the
+ * key. */
 static int judge_rival(struct store *store, const struct commit *commit, const char *key,
                        char **etag, struct error *error)
 {

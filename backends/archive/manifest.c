@@ -69,7 +69,7 @@ struct manifest *manifest_new(enum manifest_kind kind)
     struct manifest *manifest = g_atomic_rc_box_new0(struct manifest);
     manifest->id = token_new();
     manifest->kind = kind;
-    manifest->step = -1;
+    manifest->step = manifest->facts.step = manifest->facts.epoch = -1;
     manifest->entries = g_ptr_array_new_with_free_func((GDestroyNotify)entry_free);
     manifest->pointers = g_ptr_array_new_with_free_func((GDestroyNotify)entry_free);
     manifest->best = g_ptr_array_new_with_free_func(g_free);
@@ -89,6 +89,8 @@ struct manifest *manifest_copy(const struct manifest *manifest)
     copy->series = g_strdup(manifest->series);
     copy->layout = g_strdup(manifest->layout);
     copy->marker = g_strdup(manifest->marker);
+    copy->facts.lacks = g_strdup(manifest->facts.lacks);
+    copy->facts.part_reason = g_strdup(manifest->facts.part_reason);
     copy->entries = g_ptr_array_copy(manifest->entries, copy_entry_item, NULL);
     copy->pointers = g_ptr_array_copy(manifest->pointers, copy_entry_item, NULL);
     copy->best = text_array_copy(manifest->best);
@@ -109,6 +111,8 @@ static void clear_manifest(void *box)
     g_free(manifest->series);
     g_free(manifest->layout);
     g_free(manifest->marker);
+    g_free(manifest->facts.lacks);
+    g_free(manifest->facts.part_reason);
     g_ptr_array_unref(manifest->entries);
     g_ptr_array_unref(manifest->pointers);
     g_ptr_array_unref(manifest->best);
@@ -125,6 +129,53 @@ void manifest_unref(struct manifest *manifest)
 GPtrArray *manifest_array_new(void)
 {
     return g_ptr_array_new_with_free_func((GDestroyNotify)manifest_unref);
+}
+
+static bool entry_matches(const struct entry *left, const struct entry *right,
+                          enum entry_match match)
+{
+    switch (match) {
+    case MATCH_FILE:
+        return entry_same_file(left, right);
+    case MATCH_ID:
+        return token_equal(&left->id, &right->id);
+    case MATCH_KEY:
+        return g_strcmp0(left->key, right->key) == 0;
+    case MATCH_INNER_PATH:
+        return g_strcmp0(strchr(left->path, '/'), strchr(right->path, '/')) == 0;
+    default:
+        return entry_same(left, right);
+    }
+}
+
+bool manifest_matches(const struct manifest *left, const struct manifest *right,
+                      enum entry_match match)
+{
+    if (!left || !right || left->entries->len != right->entries->len)
+        return false;
+    for (guint i = 0; left != right && i < left->entries->len; i++)
+        if (!entry_matches(left->entries->pdata[i], right->entries->pdata[i], match))
+            return false;
+    return true;
+}
+
+void manifest_set_facts(struct manifest *manifest, const struct save_facts *facts)
+{
+    struct save_facts before = manifest->facts;
+    manifest->facts = *facts;
+    manifest->facts.lacks = g_strdup(facts->lacks);
+    manifest->facts.part_reason = g_strdup(facts->part_reason);
+    g_free(before.lacks);
+    g_free(before.part_reason);
+}
+
+int64_t manifest_saved_at(const struct manifest *manifest)
+{
+    int64_t saved = manifest->order;
+    if (manifest->kind != KIND_CHECKPOINT)
+        FOR_EACH (struct entry, entry, manifest->entries)
+            saved = MAX(saved, entry->mtime);
+    return saved;
 }
 
 uint64_t manifest_bytes(const struct manifest *manifest)

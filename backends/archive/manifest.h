@@ -19,7 +19,7 @@ enum entry_type {
     ENTRY_SYMLINK
 };
 
-/* In a node's part of a save: a file that stems from before the job. */
+/* A value of `entry.part` in a node's part of a save: the file was written before this job. */
 #define PART_INHERITED 0x7fffffffU
 
 struct entry {
@@ -33,7 +33,8 @@ struct entry {
     char *target;   /* symlinks */
     GBytes *text;   /* pointer files, which need no object */
 
-    /* Files. The id stays while the bytes and the path do, wherever the object is moved. */
+    /* Files only. The id stays the same as long as the bytes and the path do, even if the object
+     * moves to another key. */
     uint64_t size;
     struct token id;
     unsigned part; /* the rank of the node that wrote it */
@@ -67,10 +68,21 @@ enum manifest_state {
 /* What one node of a job can tell about its part of a save. */
 struct part_facts {
     unsigned rank;
-    bool proven;   /* it lacks nothing but the files that its lists name */
-    bool marked;   /* and shows that its writers have finished */
+    bool proven;   /* it has its marker file, if its layout needs one */
+    bool marked;   /* its marker shows that every node's writers have finished */
     bool resaved;  /* the job has saved this name before */
-    json_t *lists; /* for each file that lists others, their paths and least sizes; or NULL */
+    json_t *lists; /* index file to {listed path: minimum size}; or NULL */
+};
+
+/* What was learned about a save when it was sealed, since its files may be stubs later. All of it
+ * is optional in the stored form. */
+struct save_facts {
+    char *lacks; /* for people: what an earlier save of its series had, and it has not; or NULL */
+    char *part_reason;  /* for people: why it is plainly one part of several; or NULL */
+    bool vouched;       /* it is whole all the same */
+    int training_state; /* an enum training_state of formats/inspect.h */
+    int64_t step;       /* as the save itself records them, or -1 */
+    int64_t epoch;
 };
 
 struct manifest {
@@ -87,12 +99,14 @@ struct manifest {
     char *layout;
     char *marker; /* the path that is uploaded last, or NULL */
     bool pinned;
+    struct save_facts facts;
 
     GPtrArray *entries;  /* struct entry, parents before their children */
     GPtrArray *pointers; /* struct entry: the links and pointer files beside it that name it */
     GPtrArray *best;     /* names of the checkpoints beside it that it records as best */
 
-    /* For a save that a job of many nodes wrote. `node` is then rank 0's, or else the part's. */
+    /* For a save that a job of many nodes wrote. `node` is then the name of rank 0, or in a part,
+     * of the node that wrote the part. */
     struct token job;
     struct token round;
     GPtrArray *peers; /* the names of the nodes from rank 1 on */
@@ -127,18 +141,44 @@ static inline void manifest_release(struct manifest *const *manifest)
 /* An array that owns references to manifests. */
 GPtrArray *manifest_array_new(void);
 
+enum entry_match {
+    MATCH_ALL,        /* as entry_same() */
+    MATCH_FILE,       /* as entry_same_file() */
+    MATCH_ID,         /* so both have the same objects */
+    MATCH_KEY,        /* so the objects are in the same places */
+    MATCH_INNER_PATH, /* the path below the save's own name */
+};
+
+/* Whether both exist, and have entries that match one for one. */
+bool manifest_matches(const struct manifest *left, const struct manifest *right,
+                      enum entry_match match);
+
+/* Replaces the manifest's facts with a copy. */
+void manifest_set_facts(struct manifest *manifest, const struct save_facts *facts);
+
+/* Why a save may be incomplete, for people; or NULL. Borrowed. */
+static inline const char *manifest_doubt(const struct manifest *manifest)
+{
+    const struct save_facts *facts = &manifest->facts;
+    return facts->vouched ? NULL : facts->part_reason ? facts->part_reason : facts->lacks;
+}
+
+/* When it was last written. A save under a fixed name keeps the `order` of its first generation. */
+int64_t manifest_saved_at(const struct manifest *manifest);
 uint64_t manifest_bytes(const struct manifest *manifest);
-/* Its entries by path. `manifest` may be NULL, and must outlive the table, which the caller unrefs.
+/*
+ * Its entries by path. `manifest` may be NULL, and must outlive the table, which the caller unrefs.
  */
 GHashTable *manifest_paths(const struct manifest *manifest);
 
-/* Whether it is the intent of a job's round, which only lists names to hide. */
+/* Whether it is the intent that begins a job's round. Such an intent has no objects: its entries
+ * are the names that listings must hide until the round commits. */
 static inline bool manifest_is_round(const struct manifest *manifest)
 {
     return manifest->state == MANIFEST_INTENT && manifest->round.text[0] && !manifest->job.text[0];
 }
 
-/* The only entry of all but a save. Borrowed. */
+/* The first entry, borrowed. It is the only entry, unless the manifest is a save's. */
 static inline struct entry *manifest_first(const struct manifest *manifest)
 {
     return manifest->entries->pdata[0];

@@ -15,6 +15,7 @@ static const char *const kind_names[] = {"checkpoint", "unnumbered", "loose",
                                          "directory",  "symlink",    NULL};
 static const char *const state_names[] = {"intent", "current",  "replaced",
                                           "trash",  "conflict", NULL};
+static const char *const training_names[] = {"unknown", "absent", "present", NULL};
 
 static json_t *entry_to_json(const struct entry *entry, enum json_form form)
 {
@@ -81,6 +82,38 @@ static void job_from_json(const json_t *json, struct manifest *manifest)
     };
 }
 
+static void facts_to_json(const struct save_facts *facts, json_t *json)
+{
+    json_auto_t *object = json_pack(
+        "{ss* ss* so* ss* so* so*}", "lacks", facts->lacks, "part_reason", facts->part_reason,
+        "vouched", facts->vouched ? json_true() : NULL, "training_state",
+        facts->training_state ? training_names[facts->training_state] : NULL, "step",
+        facts->step >= 0 ? json_integer(facts->step) : NULL, "epoch",
+        facts->epoch >= 0 ? json_integer(facts->epoch) : NULL);
+    if (json_object_size(object) > 0)
+        json_object_set(json, "facts", object);
+}
+
+static int64_t count_from_json(const json_t *json, const char *key)
+{
+    const json_t *count = json_object_get(json, key);
+    return json_is_integer(count) ? json_integer_value(count) : -1;
+}
+
+static void facts_from_json(const json_t *json, struct save_facts *facts)
+{
+    const char *training = json_string_value(json_object_get(json, "training_state"));
+    int training_index = training ? text_index(training_names, training) : 0;
+    *facts = (struct save_facts){
+        .lacks = g_strdup(json_string_value(json_object_get(json, "lacks"))),
+        .part_reason = g_strdup(json_string_value(json_object_get(json, "part_reason"))),
+        .vouched = json_is_true(json_object_get(json, "vouched")),
+        .training_state = MAX(training_index, 0),
+        .step = count_from_json(json, "step"),
+        .epoch = count_from_json(json, "epoch"),
+    };
+}
+
 json_t *manifest_to_json(const struct manifest *manifest, enum json_form form)
 {
     json_t *json = json_pack(
@@ -93,6 +126,7 @@ json_t *manifest_to_json(const struct manifest *manifest, enum json_form form)
         entries_to_json(manifest->entries, form), "pointers",
         entries_to_json(manifest->pointers, form), "best", json_from_strings(manifest->best));
     job_to_json(manifest, json);
+    facts_to_json(&manifest->facts, json);
     return json;
 }
 
@@ -182,7 +216,8 @@ static int entries_from_json(json_t *array, enum json_form form, bool pointers, 
     return 0;
 }
 
-/* So that nothing is ever created through a symlink, or twice. */
+/* Checks that each entry's parent is a listed directory and that no path repeats, so that nothing
+ * is ever created through a symlink, or created twice. */
 static int check_tree(const struct manifest *manifest, struct error *error)
 {
     g_autoptr(GHashTable) seen = g_hash_table_new(g_str_hash, g_str_equal);
@@ -241,6 +276,7 @@ int manifest_from_json(json_t *json, enum json_form form, struct manifest **mani
     parsed->pinned = pinned;
     json_to_strings(json_object_get(json, "best"), parsed->best);
     job_from_json(json, parsed);
+    facts_from_json(json_object_get(json, "facts"), &parsed->facts);
 
     int rc =
         entries_from_json(json_object_get(json, "entries"), form, false, parsed->entries, error);

@@ -50,13 +50,13 @@ static int identify(struct store *store, const struct entry *entry, char **etag,
     auto_object struct store_object object = {0};
     int rc = store->ops->head(store, entry->key, &object, error);
     if (rc == -ENOENT)
-        return error_set(error, -ENOLINK, "%s/%s is missing", store->location, entry->key);
+        return error_set(error, OBJECT_GONE, "%s/%s is missing", store->location, entry->key);
     if (rc < 0)
         return rc;
 
     bool same = object.size == entry->size;
     if (same && g_strcmp0(object.etag, entry->etag) != 0) {
-        /* The archive may have been copied. Only the bytes can tell. */
+        /* ETags change when an archive is copied, so compare the bytes with their checksums. */
         same = entry->crcs != NULL;
         for (uint64_t block = 0; same && block < blocks_count(entry); block++) {
             rc = object_read_block(store, entry, block, -1, error);
@@ -66,8 +66,8 @@ static int identify(struct store *store, const struct entry *entry, char **etag,
         }
     }
     if (!same)
-        return error_set(error, -ENOLINK, "%s/%s was replaced by something else", store->location,
-                         entry->key);
+        return error_set(error, OBJECT_GONE, "%s/%s was replaced by something else",
+                         store->location, entry->key);
     *etag = g_steal_pointer(&object.etag);
     return 0;
 }
@@ -108,17 +108,19 @@ int object_copy(struct store *store, const struct entry *from, const char *key,
     rc = store->ops->copy(store, from->key, from->size, key, write, &written, error);
     rc = object_check_written(store, rc, key, id, &written);
     if (rc < 0)
-        return rc == -ENOENT ? -ENOLINK : rc;
+        return rc == -ENOENT ? OBJECT_GONE : rc;
 
-    /* A fixed name can be given other bytes of the same size while it is being copied. */
+    /* The source may have been overwritten with other bytes of the same size during the copy. If it
+     * has changed, verify the copy. */
     auto_object struct store_object after = {0};
     if (!g_str_equal(from->key, key) && (store->ops->head(store, from->key, &after, error) < 0 ||
                                          !g_str_equal(after.etag, before))) {
         struct entry copy = *from;
         copy.key = (char *)key;
         copy.etag = NULL;
-        rc = from->crcs ? object_confirm(store, &copy, error)
-                        : error_set(error, -ENOLINK, "%s changed while it was copied", from->key);
+        rc = from->crcs
+                 ? object_confirm(store, &copy, error)
+                 : error_set(error, OBJECT_GONE, "%s changed while it was copied", from->key);
         if (rc < 0) {
             struct error ignored;
             (void)store->ops->remove(store, key, written, &ignored);

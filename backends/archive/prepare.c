@@ -65,7 +65,7 @@ int archive_prepare(struct store *store, struct preparation *preparation, struct
     if (rc == -ENOENT)
         rc = mark(store, error);
 
-    /* Writing the mark a second time must be refused. */
+    /* Write the mark again, to test conditional writes: a store that honours them refuses. */
     if (rc == 0 || rc == -ESTALE) {
         rc = mark(store, error);
         preparation->ignores_conditions = rc == 0;

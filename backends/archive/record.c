@@ -274,7 +274,8 @@ static int parse_record(const char *key, GBytes *data, struct record **record, s
     return 0;
 }
 
-/* A listing reads many records at once, so the heavy ones take turns and give their memory back. */
+/* A listing reads many records at once. To bound memory, large ones are parsed one at a time, and
+ * the freed memory is returned to the system after each. */
 static int parse_within_limits(const char *key, GBytes *data, struct record **record,
                                struct error *error)
 {
@@ -367,7 +368,7 @@ int record_update(struct store *store, struct record **record, record_edit *edit
         if (rc < 0)
             return rc;
         replace(record, latest);
-        /* A write whose reply was lost is sent again, and then fails against itself. */
+        /* If a write's reply was lost, its retry is refused because the first attempt succeeded. */
         if (same_content(latest, edited))
             return 0;
     }

@@ -8,6 +8,11 @@
 #include "backends/archive/manifest.h"
 #include "backends/store.h"
 
+/* Results, beside those of store.h. */
+#define OBJECT_GONE (-ENOLINK) /* an object that a record names is missing, or is another one */
+#define SOURCE_SPOILED \
+    (-ENODATA) /* a local file could not be read for upload, or changed meanwhile */
+
 #define ARCHIVE_VERSION 1
 #define ARCHIVE_OWN ".ckptfs"
 #define JOB_FOLDER ARCHIVE_OWN "/jobs"
@@ -17,7 +22,7 @@
 /* By json_weight(): room for two generations of the largest save. */
 #define RECORD_MAX_WEIGHT 6000000
 
-/* An object to delete, provided that it is still the one meant. */
+/* An object to delete, unless another object has replaced it at that key. */
 struct garbage {
     char *key;
     struct token id;
@@ -52,15 +57,16 @@ struct manifest *record_find_id(const struct record *record, const struct token 
 struct manifest *record_find_round(const struct record *record, const struct token *round);
 /* The files that have been committed, by id. The caller unrefs the table. */
 GHashTable *record_files(const struct record *record);
-/* Moves a manifest to another state. Files that lost to its own in the same round go to the trash
- * when it stops being current. */
+/* Moves a manifest to another state. If it was current, the conflicting files that other nodes
+ * wrote in the same round go to the trash. */
 void record_retire(struct record *record, struct manifest *manifest, enum manifest_state state,
                    int64_t expires);
 void record_add_garbage(struct record *record, const char *key, const struct token *id,
                         const char *etag);
 
-/* Keys, which the caller frees: where the records of a directory are, one record, an entry's own
- * path, and the spare key that holds the entry while it has no claim to that path. */
+/* Keys, which the caller frees: the folder of a directory's records, one record, an entry's own
+ * path, and its spare key. An object is kept at its spare key while its own path is taken, or while
+ * it is in the trash or a conflict. */
 char *record_folder(const char *directory);
 char *record_key(const char *directory, const char *name);
 char *record_own_key(const struct record *record, const struct entry *entry);

@@ -1,4 +1,5 @@
-/* Brings a record's objects to rest, in steps that can each be stopped and repeated:
+/* Deletes a record's unneeded objects and moves the rest to their final keys. It works in
+ * steps that can each be stopped and repeated:
  *   1. Manifests that are done with leave the record, and their keys join its garbage.
  *   2. Garbage is deleted, then struck from the record.
  *   3. Objects of the trash, of conflicts and of manifests that are still needed move to spare
@@ -92,7 +93,8 @@ static int delete_garbage(void *context, size_t index, struct error *error)
     int rc = store->ops->head(store, garbage->key, &object, error);
     if (rc == -ENOENT)
         return garbage->etag ? 0 : store->ops->upload_abort(store, garbage->key, NULL, error);
-    /* Equal bytes can have equal ETags, so only an object without a note is told by its ETag. */
+    /* Identify the object by the id in its note if it has one, because two objects with the same
+     * bytes can have the same ETag. */
     if (rc == 0 && (object.note ? object_has_id(&object, &garbage->id)
                                 : g_strcmp0(object.etag, garbage->etag) == 0))
         rc = store->ops->remove(store, garbage->key, object.etag, error);
@@ -155,7 +157,8 @@ struct move {
     atomic_bool blocked;
 };
 
-/* An object that a lifecycle rule has expired has nothing left to move either. */
+/* An object stays at its key if it has left standard storage, or if a lifecycle rule has deleted
+ * it. */
 static int decide_stay(struct store *store, struct entry *entry, struct error *error)
 {
     auto_object struct store_object object = {0};
@@ -181,7 +184,7 @@ static int copy_entry(void *context, size_t index, struct error *error)
     char *etag = NULL;
     if (rc == 0)
         rc = object_copy(move->store, entry, key, &entry->id, &write, &etag, error);
-    if (rc == -ESTALE || rc == -ENOENT || rc == -ENOLINK || rc == -ENOMEDIUM) {
+    if (rc == -ESTALE || rc == -ENOENT || rc == OBJECT_GONE || rc == STORE_COLD) {
         move->blocked = true;
         return 0;
     }
@@ -241,7 +244,8 @@ static int move_objects(struct store *store, struct record **record, bool inward
 int archive_tidy(struct store *store, struct record **record, const struct tidying *tidying,
                  struct error *error)
 {
-    /* Deleting on the word of an old version could take what has since been undeleted. */
+    /* Reload first: an old version of the record may show as trash what has since been
+     * undeleted. */
     struct record *latest;
     int rc = record_load(store, (*record)->directory, (*record)->name, &latest, error);
     if (rc < 0)

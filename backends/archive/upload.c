@@ -11,11 +11,13 @@
 
 #include "backends/archive/blocks.h"
 #include "backends/archive/object.h"
+#include "backends/archive/record.h"
 #include "base/clock.h"
 #include "base/parallel.h"
 #include "base/scope.h"
 
-/* Less is sent too quickly to disturb anyone, and must not wait behind a busy machine. */
+/* Uploads larger than this run at low priority. Smaller ones end too soon to disturb other
+ * programs, and should not be delayed on a busy machine. */
 #define GENTLE_FROM (UINT64_C(16) << 20)
 #define SLOW_CONNECTION (UINT64_C(5) << 20) /* bytes a second */
 #define LATECOMERS 32
@@ -42,10 +44,10 @@ struct batch {
     const struct upload_source *source;
     struct outgoing *files;
     GArray *pieces;
-    uint64_t retries; /* the store's, at the start */
-    uint64_t sent;    /* the same */
+    uint64_t retries; /* the store's count of retries when the batch began */
+    uint64_t sent;    /* the store's count of bytes sent when the batch began */
     unsigned connections;
-    uint64_t wave; /* the bytes of one part on each of those */
+    uint64_t wave; /* the bytes in flight when each connection sends one part */
     atomic_uint running;
     atomic_bool failed;
 };
@@ -115,7 +117,8 @@ static bool same_file(int left, int right)
     return fstat(left, &first) == 0 && fstat(right, &second) == 0 && first.st_ino == second.st_ino;
 }
 
-/* Returns a descriptor that held the entry's bytes for as long as they were being read. */
+/* Checksums a part, and returns the descriptor that it read. It starts again if the entry's bytes
+ * moved to another file meanwhile, since the first file may then have changed. */
 static int checksum_part(const struct upload_source *source, const struct entry *entry,
                          const struct store_body *body, uint32_t *crcs)
 {
@@ -133,7 +136,8 @@ static int checksum_part(const struct upload_source *source, const struct entry 
 static int send_part(struct batch *batch, struct outgoing *file, unsigned index,
                      const struct store_body *body, struct error *error)
 {
-    /* Named by all that defines the part, so that no other bytes can stand in for it. */
+    /* The journal name includes the part's number, size and CRC, so that a resumed upload never
+     * reuses a part with other bytes. */
     g_autofree char *name =
         g_strdup_printf("%u-%" G_GUINT64_FORMAT "-%08x", index, file->part_size, body->crc32c);
     struct store_part *part = &file->parts[index];
@@ -150,14 +154,14 @@ static int send_part(struct batch *batch, struct outgoing *file, unsigned index,
     return rc;
 }
 
-/* Checksums that were promised in the object's note must be those of the bytes sent. */
+/* If the entry already has checksums, as in a loose file's note, the bytes sent must match them. */
 static int check_promise(const struct outgoing *file, struct error *error)
 {
     const struct entry *entry = file->entry;
     for (uint64_t block = 0; entry->crcs && block < blocks_count(entry); block++) {
         const uint32_t *crcs = file->crcs + block * entry->block_size / BLOCK_BYTES;
         if (blocks_join(crcs, blocks_length(entry, block)) != blocks_crc(entry, block))
-            return error_set(error, -ENODATA, "%s changed while it was read", entry->path);
+            return error_set(error, SOURCE_SPOILED, "%s changed while it was read", entry->path);
     }
     return 0;
 }
@@ -180,12 +184,13 @@ static int send_piece(void *context, size_t index, struct error *error)
     struct outgoing *file = piece.file;
     struct entry *entry = file->entry;
 
-    struct store_body body = {.offset = piece.index * file->part_size};
+    struct store_body body = {.offset = piece.index * file->part_size,
+                              .cancelled = batch->source->cancelled};
     body.length = MIN(file->part_size, entry->size - body.offset);
     uint32_t *crcs = file->crcs + body.offset / BLOCK_BYTES;
     auto_close int fd = checksum_part(batch->source, entry, &body, crcs);
     if (fd < 0)
-        return error_set(error, -ENODATA, "cannot read %s: %s", entry->path, g_strerror(-fd));
+        return error_set(error, SOURCE_SPOILED, "cannot read %s: %s", entry->path, g_strerror(-fd));
     body.fd = fd;
     body.crc32c = blocks_join(crcs, body.length);
 
@@ -199,8 +204,9 @@ static int send_piece(void *context, size_t index, struct error *error)
     return rc;
 }
 
-/* Parts that start together end together, and the link then idles while the server stores them. So
- * more connections join during the last quarter of the first wave, and stay out of step with it. */
+/* Parts that start together end together, and the link then idles while the server stores them. To
+ * fill that gap, LATECOMERS more connections start gradually while the first parts send their last
+ * quarter. Returns whether another part may start now. */
 static bool take_turn(struct batch *batch)
 {
     uint64_t quarter = batch->wave / 4;
@@ -237,7 +243,8 @@ static int finish_file(void *context, size_t index, struct error *error)
     if (file->part_count == 1)
         return rc;
 
-    /* Whoever finished it may have been stopped before cleaning up. */
+    /* An earlier call stored the object, but may have been stopped before it cleared the
+     * journal. */
     if (file->stored)
         return rc < 0 ? rc : upload_abandon(batch->store, batch->source, entry, error);
 
@@ -246,7 +253,8 @@ static int finish_file(void *context, size_t index, struct error *error)
                                               file->part_count, file->write, &entry->etag, error);
         rc = object_check_written(batch->store, rc, entry->key, &entry->id, &entry->etag);
     }
-    /* A request to begin that was repeated has left an empty upload open. */
+    /* If the request to begin the upload was retried, it may have left a second, empty upload
+     * open. */
     if (rc == 0 && batch->store->retries != batch->retries)
         (void)batch->store->ops->upload_abort(batch->store, entry->key, NULL, &(struct error){""});
     if (rc == 0)
@@ -278,8 +286,8 @@ static void clear_file(struct outgoing *file)
     g_free(file->upload);
 }
 
-/* Parts under way are lost at a restart, so a limited rate is not spread over more than it needs.
- */
+/* Under a bandwidth limit, use no more connections than the rate needs, because every part in
+ * flight is lost at a restart. */
 static unsigned count_connections(const struct store *store)
 {
     uint64_t needed = store->max_bandwidth ? store->max_bandwidth / SLOW_CONNECTION : UINT64_MAX;

@@ -7,8 +7,9 @@
 /* Where the bytes come from and progress is kept. All are called from several threads at once. */
 struct upload_source {
     void *context;
-    /* A descriptor of the entry's bytes, the caller's, or a negative errno. If another file takes
-     * over those bytes, it must do so before the first one is changed. */
+    /* Opens the file that has the entry's bytes. Returns a descriptor that the caller closes, or a
+     * negative errno. If that file is going to be changed, this must first start returning another
+     * file with the original bytes. */
     int (*open)(void *context, const struct entry *entry);
 
     /* The journal, which lets an upload resume after a restart. `recall` gives NULL or a string
@@ -18,6 +19,7 @@ struct upload_source {
     void (*forget)(void *context, const char *prefix);
 
     void (*advance)(void *context, uint64_t bytes);
+    const atomic_bool *cancelled; /* once true, the upload fails with -ECANCELED; may be NULL */
 };
 
 struct upload {

@@ -17,7 +17,7 @@
 
 #define DIR_PRIVATE ".ckptfs/store"
 #define DIR_CHUNK ((size_t)512 << 10)
-/* How often a step is repeated that another writer got in the way of. */
+/* The most times that a step is retried after a race with another writer. */
 #define DIR_RACE_LIMIT 100
 
 struct dir_store {
@@ -25,11 +25,12 @@ struct dir_store {
     int64_t timeout;
     struct pace pace;
     ino_t root_inode;
-    _Atomic bool marked; /* DIR_PRIVATE has been seen, so a root without it is another directory */
+    _Atomic bool marked; /* DIR_PRIVATE was seen, so a root without it is the wrong directory */
     _Atomic bool swept;
+    _Atomic bool in_doubt; /* a directory could not be synced; see dir_sync() */
 };
 
-/* One call's hold on the archive. The root is opened anew each time, to notice an unmount. */
+/* The state of one store operation. Each opens the root again, to notice an unmount. */
 struct dir_call {
     struct dir_store *dir;
     const char *key;
@@ -40,26 +41,28 @@ struct dir_call {
     struct error *error;
 };
 
-/* tree.c. A failure leaves a message in `call->error`, unless it is said to be a bare errno. */
+/* tree.c. A failure leaves a message in `call->error`. A function marked "bare errno" only returns
+ * the negative errno, and leaves no message. */
 
 void dir_call_end(struct dir_call *call);
 #define auto_call __attribute__((cleanup(dir_call_end)))
 /* Always leaves `call` fit for dir_call_end(). A NULL `key` stands for the root. */
 int dir_call_begin(struct dir_call *call, struct store *store, const char *key,
                    struct error *error);
-/* Turns the call to another key. */
+/* Makes the call refer to another key. */
 void dir_call_aim(struct dir_call *call, const char *key);
 /* Reports a system call's failure, never with a code to which store.h gives another meaning. */
 int dir_fail(const struct dir_call *call, int code, const char *action);
-/* Reports one of the outcomes of store.h. */
+/* Reports a failure with one of the codes that store.h defines. */
 int dir_refuse(const struct dir_call *call, int code, const char *reason);
 
 /* These return a descriptor or a bare errno, and follow no symlink. */
 int dir_open_directory(const struct dir_call *call, const char *path);
 /* Creates what is missing; the whole path is durable on return. */
 int dir_make_directory(const struct dir_call *call, const char *path);
-/* Whether a bare errno from a lookup means that nothing is there. */
-bool dir_is_absent(int code);
+/* Syncs a directory; bare errno. After a failure, a name can be visible although it is not durable,
+ * and a retry would take it for done. So every call fails until the filesystem proves to work. */
+int dir_sync(const struct dir_call *call, int directory);
 /* Small bookkeeping files; bare errno. The written file is synced, but not its directory. */
 int dir_read_text(int directory, const char *name, char **text);
 int dir_write_text(const struct dir_call *call, int directory, const char *name, const char *text);
@@ -92,7 +95,7 @@ int dir_label_read(const struct dir_call *call, const struct stat *status,
 int dir_label_write(const struct dir_call *call, const struct stat *current,
                     const struct stat *next, const char *etag, const char *note);
 int dir_label_remove(const struct dir_call *call);
-/* Whether a label cannot tell the two apart. */
+/* Whether the two have the same size and mtime, so that one label would match both. */
 bool dir_same_stamp(const struct stat *left, const struct stat *right);
 
 /* read.c */

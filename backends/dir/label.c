@@ -10,6 +10,7 @@
 
 #include "backends/dir/internal.h"
 #include "base/clock.h"
+#include "base/file.h"
 #include "base/scope.h"
 
 enum field {
@@ -50,12 +51,12 @@ static int find_line(const struct dir_call *call, const struct stat *status, cha
     auto_close int directory = dir_open_directory(call, path);
     int rc = directory < 0 ? directory : dir_read_text(directory, call->hash, &text);
     if (rc < 0)
-        return dir_is_absent(rc) ? 0 : rc;
+        return file_is_missing(rc) ? 0 : rc;
     if (!g_str_is_ascii(text))
         return 0;
 
-    /* A copy by tar, or to a filesystem such as Lustre, cuts digits off the mtime. Both lines may
-     * then fit, and the first is the newer. */
+    /* A copy by tar, or to a filesystem such as Lustre, truncates the mtime. Both lines may then
+     * match, and the first one, which is the newer, is used. */
     g_auto(GStrv) lines = g_strsplit(text, "\n", 3);
     for (int64_t coarsest = 1; coarsest <= SECOND; coarsest *= SECOND)
         for (char **each = lines; *each; each++)
@@ -103,7 +104,7 @@ static int replace_label(const struct dir_call *call, const char *text)
     if (directory < 0)
         return directory;
     rc = or_errno(renameat(draft.directory, draft.name.text, directory, call->hash));
-    return rc < 0 ? rc : or_errno(fsync(directory));
+    return rc < 0 ? rc : dir_sync(call, directory);
 }
 
 int dir_label_write(const struct dir_call *call, const struct stat *current,
@@ -125,5 +126,5 @@ int dir_label_remove(const struct dir_call *call)
     g_autofree char *path = label_directory(call);
     auto_close int directory = dir_open_directory(call, path);
     int rc = directory < 0 ? directory : or_errno(unlinkat(directory, call->hash, 0));
-    return dir_is_absent(rc) ? 0 : rc;
+    return file_is_missing(rc) ? 0 : rc;
 }

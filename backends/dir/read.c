@@ -7,7 +7,8 @@
 #include "base/path.h"
 #include "base/scope.h"
 
-/* Bounds the search for a key below a directory; anything deeper is taken to hold one. */
+/* Limits the depth of the search for a file below a directory. A deeper tree is assumed to contain
+ * one. */
 #define MAX_SEARCH_DEPTH 32
 
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(DIR, closedir)
@@ -51,7 +52,7 @@ int dir_object_open(const struct dir_call *call, struct dir_object *object)
         dir_object_close(object);
         rc = try_open(call, object);
     }
-    if (dir_is_absent(rc))
+    if (file_is_missing(rc))
         return dir_refuse(call, -ENOENT, "no such object");
     return rc < 0 ? dir_fail(call, rc, "open") : 0;
 }
@@ -118,7 +119,7 @@ int dir_get(struct store *store, const char *key, size_t limit, GBytes **data, c
     int rc = dir_call_begin(&call, store, key, error);
     if (rc < 0)
         return rc;
-    /* On NFS, an open file does not outlive its replacement by another client. */
+    /* On NFS, an open file becomes stale when another client replaces it. */
     for (int i = 0; i < DIR_RACE_LIMIT; i++)
         if ((rc = get_once(&call, limit, data, etag)) != -ESTALE)
             return rc;
@@ -170,9 +171,9 @@ static int holds_key(int parent, const char *key, unsigned depth)
     auto_close int fd =
         openat(parent, path_name(key), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     g_autoptr(DIR) directory = fd < 0 ? NULL : fdopendir(fd);
-    /* One that is closed to us, such as lost+found, is shown and fails when it is entered. */
+    /* A directory that we may not read, such as lost+found, is listed, and entering it fails. */
     if (!directory)
-        return dir_is_absent(-errno) ? 0 : errno == EACCES ? 1 : -errno;
+        return file_is_missing(-errno) ? 0 : errno == EACCES ? 1 : -errno;
     steal_fd(&fd);
 
     for (struct dirent *entry; errno = 0, (entry = readdir(directory));) {
@@ -201,7 +202,7 @@ static int list_entry(const struct dir_call *call, int directory, const char *ke
     dir_call_aim(&entry, key);
     auto_dir_object struct dir_object found = DIR_NO_OBJECT;
     int rc = dir_object_open(&entry, &found);
-    /* A file that is closed to us is shown, and fails when it is read. */
+    /* A file that we may not open is listed, and reading it fails. */
     if (rc == -EACCES && dir_label_read(&entry, &status, &found.facts) == 0)
         rc = 0;
     if (rc < 0)
@@ -229,7 +230,7 @@ int dir_list(struct store *store, const char *directory, GPtrArray *objects, GPt
     auto_close int fd = dir_open_directory(&call, directory);
     rc = fd < 0 ? fd : file_list(fd, "", &names);
     if (rc < 0)
-        return *directory && dir_is_absent(rc) ? 0 : dir_fail(&call, rc, "list");
+        return *directory && file_is_missing(rc) ? 0 : dir_fail(&call, rc, "list");
 
     FOR_EACH (char, name, names) {
         g_autofree char *key = path_join(directory, name);

@@ -1,4 +1,4 @@
-/* Every file below a directory, from its status alone. */
+/* Lists every file below a directory, using only stat() and no labels. */
 #include <fcntl.h>
 
 #include "backends/dir/internal.h"
@@ -32,7 +32,7 @@ static int scan_directory(const struct scan *scan, const char *directory)
         return 0;
     }
     if (rc < 0)
-        return *directory && dir_is_absent(rc) ? 0 : rc;
+        return *directory && file_is_missing(rc) ? 0 : rc;
 
     g_autoptr(GPtrArray) below = g_ptr_array_new_with_free_func(g_free);
     FOR_EACH (char, name, names) {

@@ -37,9 +37,25 @@ int dir_fail(const struct dir_call *call, int code, const char *action)
     }
 }
 
-bool dir_is_absent(int code)
+int dir_sync(const struct dir_call *call, int directory)
 {
-    return code == -ENOENT || code == -ENOTDIR || code == -ELOOP;
+    int rc = or_errno(fsync(directory));
+    if (rc < 0)
+        call->dir->in_doubt = true;
+    return rc;
+}
+
+/* A journal that has failed stays so until the filesystem is mounted again, and what it lost is
+ * then gone from sight too. So if a new name can be made durable, the visible ones are durable. */
+static int dispel_doubt(const struct dir_call *call)
+{
+    auto_draft struct dir_draft draft = DIR_NO_DRAFT;
+    int rc = dir_draft_name(call, &draft);
+    if (rc == 0)
+        rc = dir_write_text(call, draft.directory, draft.name.text, "");
+    if (rc == 0 && (rc = dir_sync(call, draft.directory)) == 0)
+        call->dir->in_doubt = false;
+    return rc;
 }
 
 /* An unmounted filesystem leaves either no root, or its empty mount point. */
@@ -59,7 +75,7 @@ static int open_root(struct dir_call *call)
     rc = or_errno(fstatat(call->root, DIR_PRIVATE, &mark, AT_SYMLINK_NOFOLLOW));
     if (rc == 0)
         dir->marked = true;
-    return dir_is_absent(rc) && !was_marked && root.st_ino == dir->root_inode ? 0 : rc;
+    return file_is_missing(rc) && !was_marked && root.st_ino == dir->root_inode ? 0 : rc;
 }
 
 void dir_call_aim(struct dir_call *call, const char *key)
@@ -77,11 +93,13 @@ int dir_call_begin(struct dir_call *call, struct store *store, const char *key, 
         return dir_refuse(call, -ECANCELED, "cancelled");
     store->requests++;
     int rc = open_root(call);
-    if (dir_is_absent(rc))
+    if (file_is_missing(rc))
         return dir_refuse(call, -ENXIO,
                           "the archive is gone: check that its filesystem is mounted");
     if (rc < 0)
         return dir_fail(call, rc, "open the archive");
+    if (call->dir->in_doubt && (rc = dispel_doubt(call)) < 0)
+        return dir_fail(call, rc, "sync the archive");
     if (!key)
         return 0;
 
@@ -105,8 +123,8 @@ static int make_child(const struct dir_call *call, int parent, const char *name)
 {
     if (mkdirat(parent, name, call->directory_mode) < 0 && errno != EEXIST)
         return -errno;
-    /* Even if it was there: whoever made it may not have synced it yet. */
-    return fsync(parent) < 0 ? -errno : open_child(parent, name);
+    /* Sync even if the directory already existed, since its creator may not have synced it yet. */
+    return dir_sync(call, parent) ?: open_child(parent, name);
 }
 
 /* Opens each level in turn, because that makes an NFS client revalidate the names it has cached. */
@@ -171,8 +189,8 @@ int dir_lock_key(const struct dir_call *call)
     if (fd < 0)
         return dir_fail(call, -errno, "open " DIR_PRIVATE "/lock");
 
-    /* A lock of the open file excludes threads too, and ends with its holder. It is polled because
-     * a blocked fcntl can be neither cancelled nor timed out. */
+    /* An open file description lock also excludes other threads, and is released if its process
+     * dies. It is polled because a blocked fcntl can be neither cancelled nor timed out. */
     g_autofree char *digits = g_strndup(call->hash, 7);
     struct flock range = {
         .l_type = F_WRLCK, .l_start = g_ascii_strtoll(digits, NULL, 16), .l_len = 1};
@@ -191,7 +209,8 @@ int dir_lock_key(const struct dir_call *call)
     return steal_fd(&fd);
 }
 
-/* Frees what crashed writers left. Goes by ctime, since a linked draft has an old mtime. */
+/* Deletes the temporary files that crashed writers left. Their age is judged by ctime, since a
+ * hard-linked draft has the old mtime of its source. */
 static void sweep_drafts(int directory)
 {
     g_autoptr(GPtrArray) names = NULL;

@@ -26,7 +26,7 @@ static char *receipt_text(uint64_t offset, uint64_t length, uint32_t crc32c)
 
 static int upload_failure(const struct dir_call *call, int code, const char *action)
 {
-    if (dir_is_absent(code))
+    if (file_is_missing(code))
         return dir_refuse(call, -ENOENT, "no such upload");
     return dir_fail(call, code, action);
 }
@@ -63,7 +63,7 @@ int dir_upload_begin(struct store *store, const char *key, const struct store_wr
     if (rc == 0 && note)
         rc = dir_write_text(&call, directory, NOTE, note);
     if (rc == 0)
-        rc = or_errno(fsync(directory));
+        rc = dir_sync(&call, directory);
     if (rc < 0)
         return dir_fail(&call, rc, "begin an upload");
     *upload = g_strdup(token.text);
@@ -96,7 +96,7 @@ int dir_upload_part(struct store *store, const char *key, const char *upload, un
     if (rc == 0)
         rc = dir_write_text(&call, directory, name, receipt);
     if (rc == 0)
-        rc = or_errno(fsync(directory));
+        rc = dir_sync(&call, directory);
     if (rc < 0)
         return upload_failure(&call, rc, "sync a part");
     *etag = g_steal_pointer(&receipt);
@@ -127,12 +127,12 @@ static int remove_upload(const struct dir_call *call, const char *prefix)
     auto_close int uploads = dir_open_directory(call, UPLOADS);
     int rc = uploads < 0 ? uploads : file_list(uploads, "", &names);
     if (rc < 0)
-        return dir_is_absent(rc) ? 0 : rc;
+        return file_is_missing(rc) ? 0 : rc;
     FOR_EACH (char, name, names)
         if (g_str_has_prefix(name, prefix) && (rc = file_remove_tree(uploads, name)) < 0 &&
             rc != -ENOENT)
             return rc;
-    return or_errno(fsync(uploads));
+    return dir_sync(call, uploads);
 }
 
 int dir_upload_finish(struct store *store, const char *key, const char *upload,
@@ -164,9 +164,9 @@ int dir_upload_finish(struct store *store, const char *key, const char *upload,
     rc = dir_commit(&call, &draft, &labelled, etag);
     if (rc < 0)
         return rc;
-    /* The object is safe. If its receipts stay, the next abort for this key takes them. */
+    /* The object is safe. After a retry, callers abort what is left of the key's uploads. */
     g_autofree char *path = upload_path(&call, upload);
-    (void)remove_upload(&call, path_name(path));
+    store->retries += remove_upload(&call, path_name(path)) < 0;
     return 0;
 }
 
@@ -192,7 +192,7 @@ static int describe_upload(const struct dir_call *call, const char *name, GPtrAr
     auto_close int directory = dir_open_directory(call, path);
     int rc = directory < 0 ? directory : dir_read_text(directory, KEY, &key);
     if (rc < 0 || (rc = or_errno(fstat(directory, &status))) < 0)
-        return dir_is_absent(rc) ? 0 : rc;
+        return file_is_missing(rc) ? 0 : rc;
     if (fstatat(directory, DATA, &data, AT_SYMLINK_NOFOLLOW) < 0 && errno != ENOENT)
         return -errno;
     if (!strchr(name, '-') || store_check_key(key, NULL) < 0)
@@ -218,7 +218,7 @@ int dir_list_uploads(struct store *store, const char *key, GPtrArray *uploads, s
     auto_close int directory = dir_open_directory(&call, UPLOADS);
     rc = directory < 0 ? directory : file_list(directory, "", &names);
     if (rc < 0)
-        return dir_is_absent(rc) ? 0 : dir_fail(&call, rc, "list uploads");
+        return file_is_missing(rc) ? 0 : dir_fail(&call, rc, "list uploads");
     FOR_EACH (char, name, names)
         if ((!key || g_str_has_prefix(name, call.hash)) &&
             (rc = describe_upload(&call, name, uploads)) < 0)

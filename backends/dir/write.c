@@ -23,7 +23,7 @@ int dir_write_body(const struct dir_call *call, const struct store_body *body, i
     uint32_t crc = 0;
     for (uint64_t done = 0; done < body->length; done += slice) {
         size_t count = MIN(body->length - done, slice);
-        if (pace_admit(pace, count) < 0)
+        if ((body->cancelled && *body->cancelled) || pace_admit(pace, count) < 0)
             return dir_refuse(call, -ECANCELED, "cancelled");
         int rc = body->data ? 0 : file_read_exactly(body->fd, buffer, count, body->offset + done);
         if (rc == -ENODATA)
@@ -87,7 +87,7 @@ static int try_rename(const struct dir_call *call, const struct dir_draft *draft
     int rc = or_errno(renameat(draft->directory, draft->name.text, parent, name));
     if (rc == -EISDIR && unlinkat(parent, name, AT_REMOVEDIR) == 0)
         rc = or_errno(renameat(draft->directory, draft->name.text, parent, name));
-    return rc < 0 ? rc : or_errno(fsync(parent));
+    return rc < 0 ? rc : dir_sync(call, parent);
 }
 
 static int rename_into_place(const struct dir_call *call, const struct dir_draft *draft)
@@ -219,7 +219,7 @@ static int unlink_durably(const struct dir_call *call, const char *path, int fla
     g_autofree char *parent_path = path_parent(path);
     auto_close int parent = dir_open_directory(call, parent_path);
     int rc = parent < 0 ? parent : or_errno(unlinkat(parent, path_name(path), flags));
-    return rc < 0 ? rc : or_errno(fsync(parent));
+    return rc < 0 ? rc : dir_sync(call, parent);
 }
 
 static void prune_parents(const struct dir_call *call)

@@ -12,7 +12,8 @@
 #define MAX_IDLE_CONNECTIONS 160
 #define MAX_ERROR_PAGE (16 << 10)
 #define MAX_HEADERS 256
-/* Waiting for "100 Continue" costs a round trip, and saves sending this much to be refused. */
+/* Bodies from this size wait for "100 Continue". That costs a round trip, but avoids sending a
+ * large body that the server will refuse. */
 #define EXPECT_FROM (1 << 20)
 /* How soon a cancellation or a stall is noticed. */
 #define POLL_MILLISECONDS 100
@@ -80,6 +81,8 @@ static bool keep_connection(struct http_pool *pool, struct connection *connectio
 static int next_bytes(struct http_exchange *exchange, char *buffer, size_t count)
 {
     const struct store_body *body = exchange->body;
+    if (body->cancelled && *body->cancelled)
+        return -ECANCELED;
     int rc = exchange->sent_counter ? pace_admit(exchange->pace, count) : 0;
     if (rc == 0 && body->data)
         memcpy(buffer, (const char *)body->data + exchange->sent, count);
@@ -155,8 +158,9 @@ static size_t on_write(char *data, size_t size, size_t items, void *context)
     return count;
 }
 
-/* Every new connection parses the system's whole bundle of authorities, which costs many times its
- * handshake. The system's directory of them is read only as needed, so it is tried alone first. */
+/* With the system's CA bundle, every new connection parses the whole file, which costs many times
+ * as much as the handshake. The system's CA directory is read only as needed, so `lazy` first tries
+ * that alone. */
 static void set_trust(CURL *easy, const char *ca_bundle, bool lazy)
 {
     if (ca_bundle || lazy)
@@ -242,7 +246,8 @@ static void exchange_once(struct http_pool *pool, struct http_exchange *exchange
     }
     curl_slist_free_all(headers);
 
-    /* After a fault, a new connection also looks the name up again and may find a better server. */
+    /* After a fault, use a new connection. It repeats the DNS lookup, and may reach a healthier
+     * server. */
     bool sound = exchange->result == CURLE_OK && exchange->status < 500;
     if (!sound || !keep_connection(pool, connection))
         close_connection(connection);
@@ -254,7 +259,7 @@ void http_perform(struct http_pool *pool, struct http_exchange *exchange)
     exchange->error_page = g_string_new("");
     exchange->last_moved = clock_steady();
     exchange->result = CURLE_FAILED_INIT;
-    /* libcurl never asks for an empty body. */
+    /* libcurl never calls the read callback for an empty body. */
     if (exchange->body && exchange->body->length == 0 && exchange->body->crc32c != 0) {
         exchange->local_failure = -EBADMSG;
         return;

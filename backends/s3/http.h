@@ -28,7 +28,7 @@ struct http_exchange {
     const char *url;
     GPtrArray *header_lines;
     const struct store_body *body;  /* or NULL */
-    _Atomic uint64_t *sent_counter; /* only a body that is counted is also paced */
+    _Atomic uint64_t *sent_counter; /* if NULL, the body is neither counted nor rate-limited */
     struct pace *pace;
     http_receiver *receiver;
     void *context;

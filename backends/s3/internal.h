@@ -3,12 +3,12 @@
  */
 #pragma once
 
+#include "backends/s3/auth/keyring.h"
 #include "backends/s3/http.h"
-#include "backends/s3/keyring.h"
 #include "backends/s3/settings.h"
 #include "backends/s3/sign.h"
-#include "backends/s3/xml.h"
 #include "backends/store.h"
+#include "base/xml.h"
 
 struct s3_store {
     struct store store;
@@ -49,9 +49,9 @@ struct s3_request {
     bool tagged;             /* creates an object, which gets the tags and the encryption */
     const char *tagging;     /* from s3_tagging(), if it is `tagged` */
     bool copies;             /* would keep the tags of its source unless told not to */
-    bool bare_404;           /* one without a body means -ENOENT */
+    bool bare_404;           /* a 404 without a body means -ENOENT */
     bool needs_etag;         /* a reply without one did not come from the store */
-    const char *permission;  /* to name if it is denied, where a mount does not need it */
+    const char *permission;  /* the IAM action to name if denied, unless mounts need it too */
     const char *root;        /* the element that the reply must be, or NULL */
     const char *root_alias;  /* moto's name for it, where that differs */
     http_receiver *receiver; /* takes the reply's body if there is no `root`; may be NULL */
@@ -59,7 +59,7 @@ struct s3_request {
     int (*confirm)(
         struct s3_request *request); /* a last test of the reply, failing as a receiver does */
     int64_t timeout;                 /* 0 for the store's */
-    int64_t work; /* how much longer the server may be silent, because it is busy */
+    int64_t work; /* extra time that the server may be silent, as during a copy */
 
     /* Of the latest attempt. */
     struct http_exchange exchange;
@@ -72,7 +72,8 @@ struct s3_request {
     struct error reason; /* a receiver that fails says why here, and returns -EAGAIN for a retry */
 };
 
-/* Repeats the request until it succeeds, fails for good, or has made no progress for the timeout.
+/*
+ * Repeats the request until it succeeds, fails for good, or has made no progress for the timeout.
  */
 int s3_send(struct store *store, struct s3_request *request, struct error *error);
 void s3_request_clear(struct s3_request *request);

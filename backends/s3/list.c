@@ -37,7 +37,7 @@ bool s3_listed_size(const struct xml *entry, uint64_t *size)
     return g_ascii_string_to_unsigned(xml_text(entry, "Size") ?: "", 10, 0, INT64_MAX, size, NULL);
 }
 
-/* A page that is accepted with something missing would make objects seem not to exist. */
+/* Rejects an incomplete page, which would make objects seem not to exist. */
 int s3_confirm_page(struct s3_request *request)
 {
     const struct xml *page = request->xml;

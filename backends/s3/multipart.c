@@ -10,8 +10,8 @@
 #include "base/parallel.h"
 #include "base/scope.h"
 
-/* Goes before the id of an upload that was begun without checksums, as a later process must know.
- */
+/* Prefixes the id of an upload that was begun without checksums, so that a process that resumes the
+ * upload knows to leave them out. */
 #define UNCHECKED "unchecked:"
 #define COPY_WIDTH 8
 
@@ -158,7 +158,8 @@ static int abort_one(struct store *store, const char *key, const char *upload, s
     return rc == -ENOENT ? 0 : rc;
 }
 
-/* Aborts those of the first page, and counts the ones that are not yet in `seen`. */
+/* Aborts the key's uploads on the first page of the listing, except those in `seen`. Returns how
+ * many it aborted if there are more pages, and otherwise 0. */
 static int abort_page(struct store *store, const char *key, GHashTable *seen, struct error *error)
 {
     g_autofree char *full_key = path_join(((struct s3_store *)store)->settings.prefix, key);
@@ -192,8 +193,8 @@ int s3_upload_abort(struct store *store, const char *key, const char *upload, st
 {
     if (upload)
         return abort_one(store, key, upload, error);
-    /* A key sorts before all that it is a prefix of, so its uploads are always on the first page.
-     */
+    /* A key sorts before all longer keys that start with it, so its own uploads always come first
+     * in the listing. */
     g_autoptr(GHashTable) seen = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
     int rc = store_check_key(key, error);
     if (rc == 0)

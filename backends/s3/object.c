@@ -34,7 +34,8 @@ void s3_add_etag(struct s3_request *request, const char *header, const char *eta
 {
     if (!etag)
         return;
-    /* It may come from a record in the archive, and must not end the header's line. */
+    /* The ETag may come from an untrusted record, so it must not be able to inject a line break
+     * into the header. */
     g_autofree char *quoted = g_strdelimit(g_strdup_printf("\"%s\"", etag), "\r\n", '?');
     s3_fields_add(&request->headers, header, quoted);
 }
@@ -393,8 +394,8 @@ int s3_copy(struct store *store, const char *from, uint64_t size, const char *to
     if (rc != -ESTALE || !((struct s3_store *)store)->settings.host || !strchr(source.etag, '-'))
         return rc;
 
-    /* SeaweedFS does not know a multipart source by the ETag that it gave for it. So the copy is
-     * made without that condition, and the source is looked at before and after. */
+    /* SeaweedFS refuses a copy that is conditional on a multipart source's own ETag. So copy
+     * without the condition, and check the source's ETag before and after. */
     const struct store_write unchanged = {.if_match = source.etag};
     const struct store_object unpinned = {.key = source.key, .size = size};
     g_autofree char *written = NULL;

@@ -1,6 +1,6 @@
-/* A request is signed afresh for each attempt. After a failed one there are three ways on: adapt
- * to what the reply taught (region, clock, credentials, tags) and go again at once; wait and
- * repeat, if the fault may pass; or fail. */
+/* A request is signed afresh for each attempt. After a failed attempt, one of three things happens.
+ * If the reply shows what to change (region, clock, credentials, tags), it is retried at once. If
+ * the fault may be temporary, it is retried after a pause. Otherwise it fails. */
 #include <stdatomic.h>
 
 #include "backends/s3/internal.h"
@@ -23,7 +23,7 @@ struct course {
     unsigned failures;
     unsigned adaptations;
     bool tags_dropped;
-    bool renewed; /* the credentials, since the last pause */
+    bool renewed; /* credentials have been renewed since the last pause */
 };
 
 int s3_refuse(const struct store *store, const char *key, int code, const char *reason,
@@ -176,8 +176,8 @@ static int attempt(struct s3_request *request, struct course *course, bool probe
     return s3_judge(request);
 }
 
-/* A refused HEAD has no body to tell a missing key from a missing bucket or a proxy's 404, or an
- * expired token from a wrong one. A GET has. */
+/* A failed HEAD has no body, so it cannot tell a missing key from a missing bucket or a proxy's
+ * 404, or an expired token from a wrong one. It is therefore repeated as a GET. */
 static int attempt_with_reason(struct s3_request *request, struct course *course)
 {
     int rc = attempt(request, course, false);
@@ -185,7 +185,7 @@ static int attempt_with_reason(struct s3_request *request, struct course *course
     if (!g_str_equal(request->method, "HEAD") || status < 300 || status >= 500 || status == 429)
         return rc;
     rc = attempt(request, course, true);
-    if (rc == 0 || rc == -ESTALE || rc == -ENOMEDIUM)
+    if (rc == 0 || rc == -ESTALE || rc == STORE_COLD)
         return error_set(&request->reason, -EAGAIN, "HEAD gave %d for an object that exists",
                          status);
     return rc;
@@ -214,7 +214,8 @@ static bool adopt_clock(const struct s3_request *request)
     return true;
 }
 
-/* Once only, since a source may issue other keys each time that fare no better. */
+/* Renews only once between pauses, since a source may keep issuing new keys that are refused
+ * too. */
 static bool adopt_credentials(const struct s3_request *request, struct course *course)
 {
     if (course->renewed || !s3_credentials_refused(request))
@@ -243,8 +244,8 @@ static bool adapt(const struct s3_request *request, struct course *course)
     return true;
 }
 
-/* Only getting further than any attempt before is progress, or a transfer that always breaks at the
- * same byte would be repeated for ever. */
+/* An attempt counts as progress only if it got further than all earlier ones. Otherwise a transfer
+ * that always breaks at the same byte would be retried for ever. */
 static void note_progress(const struct http_exchange *exchange, struct course *course)
 {
     if (exchange->sent > course->most_sent || exchange->received > course->most_received)
@@ -310,7 +311,7 @@ int s3_send(struct store *store, struct s3_request *request, struct error *error
         return s3_refuse(store, request->key, rc,
                          rc == -ECANCELED ? "cancelled" : request->reason.message, error);
 
-    /* Only success without the tags shows that they were the trouble. */
+    /* Blame the tags only now that the request has succeeded without them. */
     if (course.tags_dropped && !atomic_exchange(&s3->tags_refused, true))
         log_warning("%s refuses tags, so objects are stored without them; on AWS, check --tag and "
                     "allow s3:PutObjectTagging",

@@ -231,7 +231,8 @@ int s3_list_uploads(struct store *store, const char *key, GPtrArray *uploads, st
     struct upload_search search = {store, key, uploads};
     struct walk walk = {store, NULL, prefix, take_upload, NULL, &search};
     int rc = walk_pages(&listing, &walk, error);
-    /* MinIO takes a prefix for a whole key, but may list those of the whole bucket. */
+    /* MinIO treats the prefix as an exact key and finds nothing, so try listing the uploads of the
+     * whole bucket. */
     walk.prefix = NULL;
     if (rc == 0 && !key && settings->host && *prefix && uploads->len == 0)
         (void)walk_pages(&listing, &walk, NULL);

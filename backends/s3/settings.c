@@ -62,7 +62,8 @@ static int read_region(const struct store_config *config, const struct s3_profil
         g_autofree char *shown = text_printable(region);
         return error_set(error, -EINVAL, "'%s' is not a region: give one such as us-east-1", shown);
     }
-    /* AWS's are all in lower case, while other servers compare exactly. */
+    /* AWS's regions are all lower case. Other servers compare the name exactly, so keep its
+     * case. */
     g_autofree char *lower = g_ascii_strdown(trimmed, -1);
     g_strlcpy(settings->region, settings->host ? trimmed : lower, sizeof settings->region);
     return 0;
@@ -189,7 +190,8 @@ static int read_addressing(const struct s3_profile *profile, struct s3_settings 
     if (!is_virtual && !is_auto && g_ascii_strcasecmp(style, "path") != 0)
         return error_set(error, -EINVAL,
                          "the profile's addressing_style must be auto, path or virtual");
-    /* A wildcard certificate does not cover a bucket with dots, and an address takes no name. */
+    /* The bucket cannot go in the host name if it has dots, which a wildcard certificate does not
+     * cover, or if the host is an IP address. */
     const char *host = settings->host;
     bool is_address = host && (*host == '[' || made_of(host, G_CSET_DIGITS ".:"));
     settings->bucket_in_host =

@@ -1,7 +1,7 @@
 /* Which bucket, on which server: from the options, the AWS variables and the profile. */
 #pragma once
 
-#include "backends/s3/profile.h"
+#include "backends/s3/auth/profile.h"
 #include "backends/store.h"
 
 #define S3_MAX_PREFIX 200

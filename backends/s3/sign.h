@@ -18,7 +18,7 @@ void s3_fields_add(struct s3_fields *fields, const char *name, const char *value
 void s3_fields_clear(struct s3_fields *fields);
 #define auto_fields __attribute__((cleanup(s3_fields_clear)))
 
-/* Both give what is sent as well as what is signed. */
+/* The result of each is used both in the request and in its signature. */
 char *s3_encode_path(const char *path);
 char *s3_encode_query(const struct s3_fields *query);
 

@@ -2,11 +2,21 @@
 
 #include <string.h>
 
+#include "base/scope.h"
+
 static void side_file_free(void *pointer)
 {
     struct side_file *file = pointer;
     g_free(file->name);
     g_free(file);
+}
+
+static void rival_free(void *pointer)
+{
+    struct rival *rival = pointer;
+    g_free(rival->path);
+    g_free(rival->chosen);
+    g_free(rival);
 }
 
 struct catalog *catalog_new(void)
@@ -17,6 +27,10 @@ struct catalog *catalog_new(void)
     catalog->sources =
         g_hash_table_new_full(g_str_hash, g_str_equal, NULL, (GDestroyNotify)source_free);
     catalog->side_files = g_ptr_array_new_with_free_func(side_file_free);
+    catalog->settings = g_ptr_array_new_with_free_func(g_free);
+    catalog->folders = g_ptr_array_new_with_free_func(g_free);
+    catalog->rivals = g_ptr_array_new_with_free_func(rival_free);
+    catalog->duplicates = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
     catalog->stem = "model";
     return catalog;
 }
@@ -27,6 +41,10 @@ void catalog_free(struct catalog *catalog)
     g_hash_table_unref(catalog->by_name);
     g_hash_table_unref(catalog->sources);
     g_ptr_array_unref(catalog->side_files);
+    g_ptr_array_unref(catalog->settings);
+    g_ptr_array_unref(catalog->folders);
+    g_ptr_array_unref(catalog->rivals);
+    g_hash_table_unref(catalog->duplicates);
     g_free(catalog->directory);
     g_free(catalog);
 }
@@ -69,6 +87,14 @@ int catalog_add(struct catalog *catalog, struct tensor *tensor, struct error *er
         return error_set(error, EXPORT_UNSUPPORTED, "the checkpoint has over %d tensors",
                          CATALOG_MAX_TENSORS);
     return 0;
+}
+
+bool catalog_has_extra(const struct catalog *catalog)
+{
+    FOR_EACH (struct tensor, tensor, catalog->tensors)
+        if (tensor->fate == FATE_COPIED)
+            return true;
+    return false;
 }
 
 struct tensor *tensor_new(void)

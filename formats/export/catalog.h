@@ -44,6 +44,22 @@ enum tensor_role {
     TENSOR_OTHER,
 };
 
+/* What an export does with a tensor or a file. */
+enum fate {
+    FATE_DISCARDED, /* it is known to be training state, or a duplicate */
+    FATE_EXPORTED,  /* as part of the model */
+    FATE_COPIED,    /* unchanged: a file to its own path, and a tensor to EXTRA_FILE */
+    FATE_LEFT_OVER, /* it may be weights, but has an obstacle */
+};
+
+static inline bool fate_is_kept(enum fate fate)
+{
+    return fate == FATE_EXPORTED || fate == FATE_COPIED;
+}
+
+/* In a folder, since some loaders take every safetensors file beside the config for the model's. */
+#define EXTRA_FILE "extra/weights.safetensors"
+
 struct tensor {
     char *name; /* the keys that lead to it, joined by dots */
     /* How much of `name` is the keys of the dictionaries around it. This tells {"model": {"w": _}}
@@ -53,15 +69,26 @@ struct tensor {
     struct shape shape;
     GPtrArray *pieces;    /* none is empty */
     const char *obstacle; /* why it can't be exported, in words that follow its name; or NULL */
+    bool is_opaque;       /* a pickled object that holds arrays, and so has an obstacle */
     enum tensor_role role;
-    char *exported_name; /* for weights */
+    enum fate fate;
+    size_t group;        /* how much of `name` stands for all that shares its fate, such as "ema" */
+    char *exported_name; /* for the model's */
 };
 
-/* A file or directory that is left out by its name alone, and never opened. */
+/* A file or directory of the checkpoint, other than the model's weights, config and tokenizer. */
 struct side_file {
     char *name;
     enum tensor_role role;
+    enum fate fate;
+    const char *obstacle; /* why it is left over */
     uint64_t bytes;
+};
+
+/* An entry of a directory that could be the model as well as the one that was chosen. */
+struct rival {
+    char *path;
+    char *chosen;
 };
 
 struct catalog {
@@ -69,8 +96,12 @@ struct catalog {
     GHashTable *by_name;
     GHashTable *sources; /* by path */
     GPtrArray *side_files;
-    char *directory;     /* that holds the weights' files */
-    const char *stem;    /* of the output's files: "model", unless its loader wants another */
+    GPtrArray *settings; /* top-level keys of a torch.save that hold no tensor */
+    GPtrArray *folders;  /* the paths from the checkpoint down to `directory`; none for a file */
+    GPtrArray *rivals;
+    GHashTable *duplicates; /* paths of files that only repeat the model */
+    char *directory;        /* that holds the weights' files */
+    const char *stem;       /* of the output's files: "model", unless its loader wants another */
     unsigned ranks;      /* how many wrote files of their own; 0 where one file lists everything */
     bool ranks_unproven; /* nothing would show that the last of them is missing */
     bool is_flat;        /* the format doesn't record `nesting` */
@@ -88,6 +119,9 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(Catalog, catalog_free)
 struct source *catalog_source(struct catalog *catalog, const char *path);
 /* Takes `tensor`, even on failure. Its pieces join those of an earlier one of the same name. */
 int catalog_add(struct catalog *catalog, struct tensor *tensor, struct error *error);
+
+/* Whether any tensor goes to EXTRA_FILE. */
+bool catalog_has_extra(const struct catalog *catalog);
 
 struct tensor *tensor_new(void);
 void tensor_free(struct tensor *tensor);

@@ -16,7 +16,8 @@
 /* What save_pretrained copies for trust_remote_code. */
 #define MODEL_CODE \
     "(modeling|configuration|tokenization|(image_)?processing|feature_extraction)_\\w+\\.py"
-/* from_pretrained converts the weights to what this says. Models within the model have their own.
+/*
+ * from_pretrained converts the weights to what this says. Models within the model have their own.
  */
 #define DTYPE_SETTING "(\"(?:torch_)?dtype\"\\s*:\\s*\")(?:b?float16|float32|float64)\""
 
@@ -57,12 +58,24 @@ static bool has_config(const char *directory)
     return has_file(directory, "config.json") || has_file(directory, "adapter_config.json");
 }
 
+bool companions_include(const char *name)
+{
+    return match_whole(SETTINGS "|" MODEL_CODE, name);
+}
+
+char *companions_model_type(const struct source *config)
+{
+    json_auto_t *settings = NULL;
+    return document_read_json(config->fd, &settings) < 0
+               ? NULL
+               : g_strdup(json_string_value(json_object_get(settings, "model_type")));
+}
+
 /* A run's directory may have a config.json of the training script's own. */
 static bool names_model_type(const struct source *config)
 {
-    json_auto_t *settings = NULL;
-    return document_read_json(config->fd, &settings) == 0 &&
-           json_object_get(settings, "model_type");
+    g_autofree char *type = companions_model_type(config);
+    return type != NULL;
 }
 
 bool companions_are_for_transformers(const GPtrArray *companions)
@@ -122,7 +135,7 @@ int companions_find(struct catalog *catalog, const char *checkpoint,
     if (rc < 0)
         return rc;
     FOR_EACH (char, name, names) {
-        if (!match_whole(SETTINGS "|" MODEL_CODE, name))
+        if (!companions_include(name))
             continue;
         g_autofree char *path = g_build_filename(directory, name, NULL);
         struct companion *companion = companion_new(name, catalog_source(catalog, path), NULL);

@@ -11,6 +11,7 @@
 #pragma once
 
 #include <errno.h>
+#include <jansson.h>
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -37,8 +38,13 @@ struct export_options {
     const char *config; /* a directory with config and tokenizer files, if not the checkpoint's */
     unsigned ranks;     /* how many must have written per-rank files, which don't record it */
     bool no_sync;       /* a crash of the machine soon after may then leave the output corrupt */
-    /* Called with what the user should know about an export that goes ahead. */
+    /* EXPORT_UNSUPPORTED unless the output can replace the checkpoint: nothing is left over, and no
+     * rank's files can be missing. */
+    bool must_be_complete;
+    /* Called about an export that goes ahead: with what the user may like to know, and with why the
+     * output may not be the model that they expect. */
     void (*note)(void *context, const char *text);
+    void (*warn)(void *context, const char *text);
     /* Called with bytes of tensor data, by one thread at a time but not always the caller's. A
      * negative errno ends the export with that result. */
     int (*progress)(void *context, uint64_t done, uint64_t total);
@@ -46,17 +52,20 @@ struct export_options {
 };
 
 struct export_result {
-    unsigned files; /* in the output: weights, index, config and tokenizer */
+    json_t *files;  /* the size of each file in the output, by its path there */
     uint64_t bytes; /* of all those files */
     unsigned tensors;
-    uint64_t weight_bytes;   /* of the tensors alone, as written */
-    uint64_t left_out_bytes; /* of the checkpoint's other tensors, where its metadata tells them */
-    bool ranks_unproven;     /* nothing would show that the last rank's files are missing */
-    unsigned config_files;   /* how many of `files` are config and tokenizer */
+    uint64_t weight_bytes;   /* of the model's tensors alone, as written */
+    uint64_t left_out_bytes; /* of what is discarded or left over, where its size is known */
+    json_t *account;         /* copied, extra, left_over and discarded, as in docs/export.md */
 };
 
-/* The result that export_checkpoint() would give. Reads metadata alone and writes nothing, so
- * damage inside a shard goes unseen. */
+void export_result_clear(struct export_result *result);
+#define auto_export_result __attribute__((cleanup(export_result_clear)))
+
+/* The result that export_checkpoint() would give. Writes nothing, and reads tensors only to compare
+ * two copies of the model, so damage inside a shard goes unseen. Both set a zeroed `result` on
+ * success, and the caller clears it. */
 int export_inspect(const char *checkpoint, const struct export_options *options,
                    struct export_result *result, struct error *error);
 
@@ -66,6 +75,12 @@ int export_inspect(const char *checkpoint, const struct export_options *options,
 int export_checkpoint(const char *checkpoint, const char *output,
                       const struct export_options *options, struct export_result *result,
                       struct error *error);
+
+/* Whether a file or directory is known to hold training state and nothing else. */
+bool export_is_training_state(const char *path);
+
+/* An array of strings as "a, b, c", cut to what fits a message. The caller frees it. */
+char *export_list_names(const json_t *names);
 
 /* "keep", "bf16" or "fp16", into an `enum export_dtype`. Fits `option_parser`. */
 int export_parse_dtype(const char *text, void *dtype, struct error *error);

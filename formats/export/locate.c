@@ -7,6 +7,7 @@
 #include "formats/document.h"
 #include "formats/export/readers.h"
 #include "formats/export/roles.h"
+#include "formats/export/state.h"
 #include "formats/layouts.h"
 #include "formats/match.h"
 #include "formats/names.h"
@@ -14,7 +15,6 @@
 #define PRETRAINED "(model|pytorch_model|adapter_model|diffusion_pytorch_model)"
 #define PRETRAINED_SHARD PRETRAINED "(\\.\\w+)?-\\d+-of-\\d+\\.(safetensors|bin)"
 #define INDEX PRETRAINED "\\.(safetensors|bin)\\.index\\.json"
-#define DEEPSPEED_FILE ".*[-_](model|optim)_states\\.pt"
 #define FURTHER_MODEL "(pytorch_)?model(_fsdp)?_[1-9]\\d*(\\.safetensors|\\.bin)?"
 #define MAX_DEPTH 3
 
@@ -58,7 +58,7 @@ static int refuse_known(const GPtrArray *names, struct error *error)
     return 0;
 }
 
-static int read_weights_file(struct catalog *catalog, const char *path, struct error *error)
+int read_weights_file(struct catalog *catalog, const char *path, struct error *error)
 {
     return match_whole(".*\\.safetensors", path) ? read_safetensors_file(catalog, path, error)
                                                  : read_torch_file(catalog, path, error);
@@ -152,46 +152,9 @@ static int read_file(struct catalog *catalog, const char *path, struct error *er
                                     : read_weights_file(catalog, path, error);
 }
 
-/* Of a file, or of the files directly in a directory. */
-static uint64_t size_of(const char *path, bool descend)
-{
-    struct stat status;
-    if (stat(path, &status) < 0)
-        return 0;
-    if (!S_ISDIR(status.st_mode))
-        return (uint64_t)status.st_size;
-    g_autoptr(GPtrArray) names = NULL;
-    if (!descend || list_directory(path, &names, NULL) < 0)
-        return 0;
-    uint64_t bytes = 0;
-    FOR_EACH (char, name, names) {
-        g_autofree char *child = g_build_filename(path, name, NULL);
-        bytes += size_of(child, false);
-    }
-    return bytes;
-}
-
-static enum tensor_role role_of_entry(const char *name)
-{
-    g_autofree char *stem = match_group("([^.]*)(?:\\.(?:pt|pth|bin|pkl|ckpt|safetensors))?", name);
-    return stem ? role_of_key(stem) : TENSOR_WEIGHTS;
-}
-
-static void add_side_files(struct catalog *catalog, const char *directory, const GPtrArray *names)
-{
-    FOR_EACH (char, name, names) {
-        enum tensor_role role = role_of_entry(name);
-        if (role == TENSOR_WEIGHTS)
-            continue;
-        g_autofree char *path = g_build_filename(directory, name, NULL);
-        struct side_file file = {g_strdup(name), role, size_of(path, true)};
-        g_ptr_array_add(catalog->side_files, g_memdup2(&file, sizeof file));
-    }
-}
-
 static bool may_hold_weights(const char *directory, const char *name)
 {
-    if (*name == '.' || role_of_entry(name) != TENSOR_WEIGHTS)
+    if (*name == '.' || state_role_of_name(name) != TENSOR_WEIGHTS)
         return false;
     g_autofree char *path = g_build_filename(directory, name, NULL);
     if (!g_file_test(path, G_FILE_TEST_IS_DIR))
@@ -227,12 +190,34 @@ static int choose_entry(const char *directory, const GPtrArray *names, const cha
             g_ptr_array_add(candidates, name);
     if (candidates->len == 0)
         return error_set(error, EXPORT_UNSUPPORTED, "%s holds no file of model weights", directory);
+    unsigned plain = 0;
     *chosen = candidates->pdata[0];
-    if (candidates->len == 1)
+    FOR_EACH (char, name, candidates)
+        if (!names_average(name) && plain++ == 0)
+            *chosen = name;
+    if (candidates->len == 1 || plain == 1)
         return 0;
     g_autofree char *text = list_candidates(candidates);
     return error_set(error, EXPORT_AMBIGUOUS,
                      "it holds several models or checkpoints; name one of: %s", text);
+}
+
+/* An adapter and its base model are two sets of weights, and not two versions of one. `chosen` is
+ * NULL where the model is DCP's files in the directory itself. */
+static void add_rivals(struct catalog *catalog, const char *directory, const GPtrArray *names,
+                       const char *chosen)
+{
+    bool is_adapter = chosen && g_str_has_prefix(chosen, "adapter_");
+    FOR_EACH (char, name, names) {
+        bool is_usual = false;
+        for (size_t i = 0; i < G_N_ELEMENTS(usual_entries); i++)
+            is_usual |= match_whole(usual_entries[i], name);
+        if (!is_usual || name == chosen || g_str_has_prefix(name, "adapter_") != is_adapter)
+            continue;
+        struct rival rival = {g_build_filename(directory, name, NULL),
+                              g_build_filename(directory, chosen ? chosen : "*", NULL)};
+        g_ptr_array_add(catalog->rivals, g_memdup2(&rival, sizeof rival));
+    }
 }
 
 static int read_path(struct catalog *catalog, const char *path, unsigned depth, struct error *error)
@@ -250,23 +235,27 @@ static int read_path(struct catalog *catalog, const char *path, unsigned depth, 
     int rc = list_directory(path, &names, error);
     if (rc < 0)
         return rc;
-    add_side_files(catalog, path, names);
+    g_ptr_array_add(catalog->folders, g_strdup(path));
     catalog->is_deepspeed |= find(names, "global_step\\d+") != NULL;
 
     bool is_dcp = find(names, DCP_SHARD_NAME "|" DCP_METADATA_NAME);
     if (is_dcp || (find(names, RANK_SAFETENSORS_NAME) && !find(names, INDEX))) {
         catalog->directory = g_strdup(path);
+        add_rivals(catalog, path, names, NULL);
         return (is_dcp ? read_dcp : read_safetensors_ranks)(catalog, path, names, error);
     }
     const char *name = NULL;
     rc = choose_entry(path, names, &name, error);
     if (rc < 0)
         return rc;
+    add_rivals(catalog, path, names, name);
     g_autofree char *entry = g_build_filename(path, name, NULL);
     return read_path(catalog, entry, depth + 1, error);
 }
 
 int read_checkpoint(struct catalog *catalog, const char *path, struct error *error)
 {
-    return read_path(catalog, path, 0, error);
+    /* Paths are compared as text later. */
+    g_autofree char *bare = match_group("(.+?)/*", path);
+    return read_path(catalog, bare ? bare : path, 0, error);
 }

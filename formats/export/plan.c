@@ -3,8 +3,12 @@
 #include <string.h>
 
 #include "base/scope.h"
+#include "formats/export/account.h"
+#include "formats/export/fit.h"
 #include "formats/export/readers.h"
+#include "formats/export/rivals.h"
 #include "formats/export/roles.h"
+#include "formats/export/side_files.h"
 #include "formats/export/tiling.h"
 #include "formats/match.h"
 
@@ -27,11 +31,13 @@ void plan_clear(struct plan *plan)
     g_clear_pointer(&plan->companions, g_ptr_array_unref);
     g_clear_pointer(&plan->catalog, catalog_free);
     g_clear_pointer(&plan->key, g_free);
+    export_result_clear(&plan->result);
 }
 
 const struct dtype *plan_dtype(const struct plan *plan, const struct tensor *tensor)
 {
-    return plan->dtype && tensor->dtype->converts ? plan->dtype : tensor->dtype;
+    bool converts = tensor->fate == FATE_EXPORTED && tensor->dtype->converts;
+    return plan->dtype && converts ? plan->dtype : tensor->dtype;
 }
 
 uint64_t plan_bytes(const struct plan *plan, const struct tensor *tensor)
@@ -39,8 +45,32 @@ uint64_t plan_bytes(const struct plan *plan, const struct tensor *tensor)
     return tensor_bytes(tensor) / tensor->dtype->size * plan_dtype(plan, tensor)->size;
 }
 
-int plan_survey(struct plan *plan, const char *checkpoint, const struct export_options *options,
-                struct error *error)
+static const char *name_in_output(const struct tensor *tensor)
+{
+    return tensor->exported_name ? tensor->exported_name : tensor->name;
+}
+
+static const char *obstacle_of_name(const char *name)
+{
+    return !g_utf8_validate(name, -1, NULL) || g_str_equal(name, "__metadata__")
+               ? "has a name that safetensors files can't take"
+               : NULL;
+}
+
+static void find_left_over(struct catalog *catalog)
+{
+    FOR_EACH (struct tensor, tensor, catalog->tensors) {
+        if (tensor->fate != FATE_COPIED)
+            continue;
+        if (!tensor->obstacle)
+            tensor->obstacle = obstacle_of_name(tensor->name);
+        if (tensor->obstacle)
+            tensor->fate = FATE_LEFT_OVER;
+    }
+}
+
+static int survey(struct plan *plan, const char *checkpoint, const struct export_options *options,
+                  bool read_values, struct error *error)
 {
     if (options->dtype != EXPORT_KEEP)
         plan->dtype = options->dtype == EXPORT_BF16 ? dtype_bf16 : dtype_fp16;
@@ -56,7 +86,20 @@ int plan_survey(struct plan *plan, const char *checkpoint, const struct export_o
     bool has_config = companions_are_for_transformers(plan->companions);
     if (!has_config && companions_named(plan->companions, "adapter_config.json"))
         plan->catalog->stem = ADAPTER_STEM;
-    return roles_assign(plan->catalog, options, has_config, &plan->key, error);
+    rc = roles_assign(plan->catalog, options, has_config, &plan->key, error);
+    if (rc == 0)
+        rc = rivals_compare(plan->catalog, has_config, read_values, error);
+    find_left_over(plan->catalog);
+    if (rc < 0 && rc != EXPORT_AMBIGUOUS)
+        return rc;
+    int found = side_files_find(plan->catalog, options->config != NULL, plan->companions, error);
+    return found < 0 ? found : rc;
+}
+
+int plan_survey(struct plan *plan, const char *checkpoint, const struct export_options *options,
+                struct error *error)
+{
+    return survey(plan, checkpoint, options, false, error);
 }
 
 static const char *obstacle_of(const struct catalog *catalog, const struct tensor *tensor,
@@ -65,8 +108,8 @@ static const char *obstacle_of(const struct catalog *catalog, const struct tenso
     const char *name = tensor->exported_name;
     if (tensor->obstacle)
         return tensor->obstacle;
-    if (!g_utf8_validate(name, -1, NULL) || g_str_equal(name, "__metadata__"))
-        return "has a name that safetensors files can't take";
+    if (obstacle_of_name(name))
+        return obstacle_of_name(name);
     if (!g_hash_table_add(names, (char *)name))
         return "would be exported under the same name as another tensor";
     if (match_whole("(.*\\.)?_?flat_param(_\\d+)?", name))
@@ -91,37 +134,65 @@ static int open_pieces(const struct tensor *tensor, struct error *error)
     return 0;
 }
 
-static int check_weights(struct plan *plan, struct error *error)
+static int check_tensor(const struct catalog *catalog, struct tensor *tensor, GHashTable *names,
+                        struct error *error)
 {
-    g_autoptr(GHashTable) names = g_hash_table_new(g_str_hash, g_str_equal);
-    FOR_EACH (struct tensor, tensor, plan->catalog->tensors) {
-        if (tensor->role != TENSOR_WEIGHTS) {
-            plan->result.left_out_bytes += tensor_bytes(tensor);
-            continue;
-        }
-        const char *obstacle = obstacle_of(plan->catalog, tensor, names);
-        if (obstacle)
-            return error_set(error, EXPORT_UNSUPPORTED, "%s %s", tensor->name, obstacle);
-        int rc = tiling_check(tensor, error);
-        if (rc == 0)
-            rc = open_pieces(tensor, error);
-        if (rc < 0)
-            return rc;
-        plan->result.tensors++;
-        plan->result.weight_bytes += plan_bytes(plan, tensor);
-        if (plan->result.weight_bytes > TENSOR_MAX_BYTES)
-            return error_set(error, EXPORT_UNSUPPORTED, "its weights are over 1 PiB");
-    }
-    FOR_EACH (struct side_file, file, plan->catalog->side_files)
-        plan->result.left_out_bytes += file->bytes;
+    const char *obstacle =
+        tensor->fate == FATE_EXPORTED ? obstacle_of(catalog, tensor, names) : NULL;
+    if (obstacle)
+        return error_set(error, EXPORT_UNSUPPORTED, "%s %s", tensor->name, obstacle);
+    int rc = tiling_check(tensor, error);
+    if (rc == 0)
+        rc = open_pieces(tensor, error);
+    if (tensor->fate == FATE_EXPORTED || (rc != EXPORT_DAMAGED && rc != EXPORT_UNSUPPORTED))
+        return rc;
+    tensor->fate = FATE_LEFT_OVER;
+    tensor->obstacle = "has a shard that is missing or damaged";
     return 0;
 }
 
-static void divide(struct plan *plan, uint64_t limit)
+static int check_tensors(struct plan *plan, struct error *error)
+{
+    g_autoptr(GHashTable) names = g_hash_table_new(g_str_hash, g_str_equal);
+    uint64_t total = 0;
+    FOR_EACH (struct tensor, tensor, plan->catalog->tensors) {
+        int rc = fate_is_kept(tensor->fate) ? check_tensor(plan->catalog, tensor, names, error) : 0;
+        if (rc < 0)
+            return rc;
+        if (!fate_is_kept(tensor->fate)) {
+            plan->result.left_out_bytes += tensor_bytes(tensor);
+            continue;
+        }
+        total += plan_bytes(plan, tensor);
+        if (total > TENSOR_MAX_BYTES)
+            return error_set(error, EXPORT_UNSUPPORTED, "its weights are over 1 PiB");
+        if (tensor->fate == FATE_EXPORTED) {
+            plan->result.tensors++;
+            plan->result.weight_bytes += plan_bytes(plan, tensor);
+        }
+    }
+    FOR_EACH (struct side_file, file, plan->catalog->side_files)
+        plan->result.left_out_bytes += fate_is_kept(file->fate) ? 0 : file->bytes;
+    return 0;
+}
+
+static int check_complete(const struct plan *plan, struct error *error)
+{
+    if (plan->catalog->ranks_unproven)
+        return error_set(error, EXPORT_UNSUPPORTED,
+                         "its files do not record how many ranks wrote them; `ckptfs export "
+                         "--ranks` checks that");
+    g_autofree char *left_over = account_left_over(plan->result.account);
+    return left_over ? error_set(error, EXPORT_UNSUPPORTED, "that would leave out %s", left_over)
+                     : 0;
+}
+
+/* Appends shards for the tensors of one fate. */
+static void divide(struct plan *plan, enum fate fate, uint64_t limit)
 {
     struct shard *shard = NULL;
     FOR_EACH (struct tensor, tensor, plan->catalog->tensors) {
-        if (tensor->role != TENSOR_WEIGHTS)
+        if (tensor->fate != fate)
             continue;
         if (!shard ||
             (shard->data_size > 0 && shard->data_size + plan_bytes(plan, tensor) > limit)) {
@@ -157,7 +228,7 @@ static void write_header(struct plan *plan, struct shard *shard)
         for (unsigned i = 0; i < tensor->shape.rank; i++)
             json_array_append_new(shape, json_integer((json_int_t)tensor->shape.sizes[i]));
         json_int_t end = start + (json_int_t)plan_bytes(plan, tensor);
-        json_object_set_new(entries, tensor->exported_name,
+        json_object_set_new(entries, name_in_output(tensor),
                             json_pack("{sssos[II]}", "dtype", plan_dtype(plan, tensor)->safetensors,
                                       "shape", shape, "data_offsets", start, end));
         start = end;
@@ -188,63 +259,79 @@ static void add_index(struct plan *plan)
         companion_new(name, NULL, g_string_free_to_bytes(g_string_append_c(text, '\n'))));
 }
 
+static void add_file(struct export_result *result, const char *name, uint64_t size)
+{
+    json_object_set_new(result->files, name, json_integer((json_int_t)size));
+    result->bytes += size;
+}
+
 static int lay_out(struct plan *plan, uint64_t limit, struct error *error)
 {
     const char *stem = plan->catalog->stem;
     /* PEFT reads no index. */
-    divide(plan, g_str_equal(stem, ADAPTER_STEM) ? UINT64_MAX : limit);
+    divide(plan, FATE_EXPORTED, g_str_equal(stem, ADAPTER_STEM) ? UINT64_MAX : limit);
     unsigned count = plan->shards->len;
-    for (unsigned i = 0; i < count; i++) {
-        struct shard *shard = plan->shards->pdata[i];
-        shard->name = count == 1
-                          ? g_strconcat(stem, ".safetensors", NULL)
-                          : g_strdup_printf("%s-%05u-of-%05u.safetensors", stem, i + 1, count);
+    for (unsigned i = 0; i < count; i++)
+        ((struct shard *)plan->shards->pdata[i])->name =
+            count == 1 ? g_strconcat(stem, ".safetensors", NULL)
+                       : g_strdup_printf("%s-%05u-of-%05u.safetensors", stem, i + 1, count);
+    if (count > 1)
+        add_index(plan);
+    divide(plan, FATE_COPIED, UINT64_MAX);
+    if (plan->shards->len > count)
+        ((struct shard *)plan->shards->pdata[count])->name = g_strdup(EXTRA_FILE);
+
+    plan->result.files = json_object();
+    FOR_EACH (struct shard, shard, plan->shards) {
         write_header(plan, shard);
         if (shard->header->len > MAX_HEADER)
             return error_set(error, EXPORT_UNSUPPORTED,
                              "too many tensors would share a file; lower --max-shard-size");
-        plan->result.bytes += shard->header->len + shard->data_size;
+        add_file(&plan->result, shard->name, shard->header->len + shard->data_size);
     }
-    plan->result.config_files = plan->companions->len;
-    plan->result.ranks_unproven = plan->catalog->ranks_unproven;
-    if (count > 1)
-        add_index(plan);
     FOR_EACH (struct companion, companion, plan->companions)
-        plan->result.bytes += companion_size(companion);
-    plan->result.files = count + plan->companions->len;
+        add_file(&plan->result, companion->name, companion_size(companion));
     return 0;
 }
 
 static void give_notes(const struct plan *plan, const struct export_options *options)
 {
-    if (plan->catalog->ranks_unproven && !options->ranks) {
+    if (options->note && plan->catalog->ranks_unproven && !options->ranks) {
         g_autofree char *note = g_strdup_printf("found the files of %u ranks, which do not record "
                                                 "whether there were more; --ranks checks that",
                                                 plan->catalog->ranks);
         options->note(options->context, note);
     }
-    if (!companions_named(plan->companions, "config.json") &&
-        !companions_named(plan->companions, "adapter_config.json"))
+    const struct companion *config = companions_named(plan->companions, "config.json");
+    if (options->note && !config && !companions_named(plan->companions, "adapter_config.json"))
         options->note(options->context, "found no config.json, which from_pretrained needs; "
                                         "--config names a directory that has it");
+    account_give_notes(plan->result.account, options);
+    g_autofree char *misfit = config && options->warn ? fit_check(plan->catalog, config) : NULL;
+    if (misfit)
+        options->warn(options->context, misfit);
 }
 
 int plan_make(struct plan *plan, const char *checkpoint, const struct export_options *options,
               struct error *error)
 {
-    int rc = plan_survey(plan, checkpoint, options, error);
+    int rc = survey(plan, checkpoint, options, true, error);
     if (rc < 0)
         return rc;
     unsigned ranks = plan->catalog->ranks;
     if (ranks && options->ranks && ranks != options->ranks)
         return error_set(error, EXPORT_DAMAGED, "it has the files of %u ranks, not of %u", ranks,
                          options->ranks);
-    rc = check_weights(plan, error);
+    rc = check_tensors(plan, error);
+    if (rc < 0)
+        return rc;
+    plan->result.account = account_make(plan->catalog);
+    rc = options->must_be_complete ? check_complete(plan, error) : 0;
     if (rc == 0)
         rc = lay_out(plan,
                      options->max_shard_size ? options->max_shard_size : EXPORT_DEFAULT_SHARD_SIZE,
                      error);
-    if (rc == 0 && options->note)
+    if (rc == 0)
         give_notes(plan, options);
     return rc;
 }

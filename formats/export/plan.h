@@ -15,16 +15,16 @@ struct plan {
     struct catalog *catalog;
     char *key;                 /* under which the weights were found */
     const struct dtype *dtype; /* for floating-point tensors, or NULL to keep theirs */
-    GPtrArray *shards;
-    GPtrArray *companions; /* the index too */
+    GPtrArray *shards;         /* the model's, and then EXTRA_FILE if it is needed */
+    GPtrArray *companions;     /* the index too */
     struct export_result result;
 };
 
 void plan_clear(struct plan *plan);
 #define auto_plan __attribute__((cleanup(plan_clear)))
 
-/* The first half of plan_make(), into a zeroed plan: the catalog, with roles. After
- * EXPORT_AMBIGUOUS the catalog may be set, with no weights in it. */
+/* As the first half of plan_make(), into a zeroed plan: the catalog, with roles and fates, from
+ * metadata alone. After EXPORT_AMBIGUOUS the catalog may be set, with no weights in it. */
 int plan_survey(struct plan *plan, const char *checkpoint, const struct export_options *options,
                 struct error *error);
 /* On success the weights are complete as far as the metadata shows, and their files are open. */

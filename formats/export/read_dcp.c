@@ -146,10 +146,16 @@ static bool name_tensor(struct records *records, const struct pickle_value *key,
                         const struct pickle_value *value)
 {
     uint64_t index = 0;
-    if (pickle_is_object(value, "BytesStorageMetadata"))
-        return true;
-    if (!index_below(value, records->tensors->len, &index))
+    if (pickle_is_object(value, "BytesStorageMetadata")) {
+        if (records->tensors->len == MAX_CHUNKS)
+            return false;
+        index = records->tensors->len;
+        struct tensor *bytes = tensor_new();
+        bytes->is_opaque = true;
+        g_ptr_array_add(records->tensors, bytes);
+    } else if (!index_below(value, records->tensors->len, &index)) {
         return false;
+    }
     struct tensor *tensor = records->tensors->pdata[index];
     if (tensor->name)
         return false;
@@ -200,7 +206,9 @@ static bool place_chunk(struct records *records, const struct pickle_value *key,
         &g_array_index(records->chunk_names, struct chunk_name, name_index);
     const struct range *range = &g_array_index(records->ranges, struct range, range_index);
     struct tensor *tensor = g_hash_table_lookup(records->by_name, name->tensor);
-    if (!tensor || tensor->shape.rank != name->rank)
+    if (tensor && tensor->is_opaque && range->length > SMALL_BYTES)
+        tensor->obstacle = OPAQUE_OBSTACLE;
+    if (!tensor || tensor->is_opaque || tensor->shape.rank != name->rank)
         return true;
     struct piece *piece =
         piece_at(tensor, &g_array_index(records->offsets, uint64_t, name->first_offset));
@@ -249,9 +257,11 @@ static int read_tables(struct records *records, const struct pickle_value *metad
     records->catalog->is_flat |= !read_table(records, field(metadata, "planner_data"), nest_tensor);
 
     int rc = 0;
-    for (unsigned i = 0; rc == 0 && i < records->tensors->len; i++)
-        if (((struct tensor *)records->tensors->pdata[i])->name)
+    for (unsigned i = 0; rc == 0 && i < records->tensors->len; i++) {
+        const struct tensor *tensor = records->tensors->pdata[i];
+        if (tensor->name && (!tensor->is_opaque || tensor->obstacle))
             rc = catalog_add(records->catalog, g_steal_pointer(&records->tensors->pdata[i]), error);
+    }
     return rc;
 }
 
@@ -289,6 +299,10 @@ int read_dcp(struct catalog *catalog, const char *directory, const GPtrArray *na
     FOR_EACH (char, name, names) {
         g_autofree char *own = match_group("__(\\d{1,7})\\.metadata", name);
         g_autofree char *shard = match_group(DCP_SHARD_NAME, name);
+        /* A rank with nothing to save leaves a file that no metadata names. */
+        g_autofree char *path = g_build_filename(directory, name, NULL);
+        if (own || shard)
+            catalog_source(catalog, path);
         has_whole |= g_str_equal(name, ".metadata");
         has_own |= own != NULL;
         if (own || shard)

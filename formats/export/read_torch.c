@@ -9,6 +9,7 @@
 #include "formats/export/zip_index.h"
 
 #define MAX_NESTING 64
+#define MAX_SETTINGS 1000
 /* A pickle can share a value so that it is reached any number of ways. */
 #define MAX_VISITS (2 * (uint64_t)PICKLE_LARGE_VALUES)
 
@@ -244,30 +245,77 @@ static bool is_module(const struct pickle_value *object)
     return false;
 }
 
-/* Results as for describe(). */
+static bool is_data(const struct pickle_value *value)
+{
+    if (value->kind == PICKLE_BYTES)
+        return value->text.length > SMALL_BYTES;
+    /* Protocol 2 has no bytes, and calls codecs.encode() on a string. */
+    const struct pickle_value *encoded =
+        pickle_is_object(value, "encode") ? pickle_item(value->object.arguments, 0) : NULL;
+    return value->kind == PICKLE_PERSISTENT || pickle_is_object(value, "_reconstruct") ||
+           (encoded && encoded->kind == PICKLE_STRING && encoded->text.length > SMALL_BYTES);
+}
+
+/* Whether an object's arguments or attributes lead to an array. Its items are visited anyway. */
+static bool hides_data(struct walk *walk, const struct pickle_value *root)
+{
+    g_autoptr(GHashTable) seen = g_hash_table_new(NULL, NULL);
+    g_autoptr(GPtrArray) pending = g_ptr_array_new();
+    g_ptr_array_add(pending, (void *)root);
+    while (pending->len > 0 && ++walk->visits <= MAX_VISITS) {
+        const struct pickle_value *value = g_ptr_array_steal_index_fast(pending, pending->len - 1);
+        if (!value || !g_hash_table_add(seen, (void *)value))
+            continue;
+        if (is_data(value))
+            return true;
+        if (value->kind == PICKLE_OBJECT) {
+            g_ptr_array_add(pending, (void *)value->object.arguments);
+            g_ptr_array_add(pending, (void *)value->object.state);
+        }
+        if (value != root && value->items)
+            g_ptr_array_extend(pending, value->items, NULL, NULL);
+        if (value != root && value->pairs)
+            g_ptr_array_extend(pending, value->pairs, NULL, NULL);
+    }
+    walk->visits += pending->len;
+    return pending->len > 0;
+}
+
+/* Returns 1 if that is all there is to the value, and 0 if its items have yet to be visited. */
 static int add_object(struct walk *walk, const struct pickle_value *object, size_t nesting,
                       struct error *error)
 {
     struct tensor *tensor = tensor_new();
     tensor->name = g_strdup(walk->depth ? walk->name->str : "tensor");
     tensor->nesting = nesting;
-    int rc =
-        describe(walk->saved, object->object.callable, object->object.arguments, tensor, error);
-    if (rc == 0 && is_module(object)) {
+    bool is_call = object->kind == PICKLE_OBJECT;
+    int rc = is_call ? describe(walk->saved, object->object.callable, object->object.arguments,
+                                tensor, error)
+                     : 0;
+    if (rc == 0 && is_call && is_module(object)) {
         g_free(tensor->name);
         tensor->name = g_strconcat(walk->name->str, walk->depth ? ".*" : "*", NULL);
         tensor->nesting = walk->name->len;
         tensor->obstacle = "is a whole pickled nn.Module; save its state_dict()";
         rc = 1;
     }
-    if (rc <= 0) {
+    tensor->is_opaque = rc == 0 && hides_data(walk, object);
+    if (tensor->is_opaque)
+        tensor->obstacle = OPAQUE_OBSTACLE;
+    else if (rc <= 0) {
         tensor_free(tensor);
         return rc;
     }
     if (g_hash_table_contains(walk->catalog->by_name, tensor->name))
         tensor->obstacle = "is the name of two tensors";
-    rc = catalog_add(walk->catalog, tensor, error);
-    return rc < 0 ? rc : 1;
+    int added = catalog_add(walk->catalog, tensor, error);
+    return added < 0 ? added : rc;
+}
+
+static void add_setting(const struct walk *walk)
+{
+    if (walk->catalog->settings->len < MAX_SETTINGS)
+        g_ptr_array_add(walk->catalog->settings, g_strndup(walk->name->str, TENSOR_MAX_NAME));
 }
 
 static int visit(struct walk *walk, const struct pickle_value *value, size_t nesting,
@@ -284,7 +332,10 @@ static int visit_children(struct walk *walk, const struct pickle_value *parent, 
         struct pickle_value index = {.kind = PICKLE_INTEGER, .integer = i};
         g_string_append(walk->name, nesting ? "." : "");
         torch_append_key(walk->name, parent->pairs ? children->pdata[i] : &index);
+        unsigned known = walk->catalog->tensors->len;
         rc = visit(walk, children->pdata[i + step - 1], nesting, error);
+        if (walk->depth == 1 && parent->pairs && walk->catalog->tensors->len == known)
+            add_setting(walk);
         g_string_truncate(walk->name, nesting);
     }
     walk->depth--;
@@ -298,7 +349,8 @@ static int visit(struct walk *walk, const struct pickle_value *value, size_t nes
         return error_set(error, EXPORT_UNSUPPORTED,
                          "%s is nested over %d deep, or has over %" PRIu64 " values",
                          walk->saved->source->path, MAX_NESTING, MAX_VISITS);
-    int rc = value->kind == PICKLE_OBJECT ? add_object(walk, value, nesting, error) : 0;
+    bool may_be_data = value->kind == PICKLE_OBJECT || value->kind == PICKLE_BYTES;
+    int rc = may_be_data ? add_object(walk, value, nesting, error) : 0;
     if (rc != 0 || (!value->pairs && !value->items))
         return MIN(rc, 0);
     for (unsigned i = 0; i < walk->depth; i++)

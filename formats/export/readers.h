@@ -7,6 +7,8 @@
 /* Finds the format of the file or directory at `path`, and reads it. */
 int read_checkpoint(struct catalog *catalog, const char *path, struct error *error);
 
+/* One of the next two, by its extension. */
+int read_weights_file(struct catalog *catalog, const char *path, struct error *error);
 int read_torch_file(struct catalog *catalog, const char *path, struct error *error);
 int read_safetensors_file(struct catalog *catalog, const char *path, struct error *error);
 /* One .metadata, whose shards lie in `directory`. */
@@ -19,6 +21,11 @@ int read_dcp(struct catalog *catalog, const char *directory, const GPtrArray *na
 int read_safetensors_ranks(struct catalog *catalog, const char *directory, const GPtrArray *names,
                            struct error *error);
 
+/* Serialized bytes are not looked into. Up to this many are taken for settings, not for weights. */
+#define SMALL_BYTES 4096
+#define OPAQUE_OBSTACLE "is a pickled object that holds arrays or bytes, which only Python can read"
+
+#define DEEPSPEED_FILE ".*[-_](model|optim)_states\\.pt"
 #define DCP_SHARD_NAME "__(\\d{1,7})_\\d+\\.distcp"
 #define DCP_METADATA_NAME "(?:__(\\d{1,7}))?\\.metadata"
 #define RANK_SAFETENSORS_NAME "shard-(\\d{1,7})-model-(\\d{1,7})-of-(\\d{1,7})\\.safetensors"

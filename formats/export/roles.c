@@ -5,13 +5,21 @@
 #include <string.h>
 
 #include "base/scope.h"
+#include "formats/export/state.h"
 #include "formats/match.h"
 
 #define TOP_LEVEL "."
 #define MODEL_KEY "model|module|(model_)?state_?dict|model_state"
 /* What torch.compile, activation checkpointing and FSDP put into the names of what they wrap. */
 #define WRAPPER "(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\\."
+/* What a wrapper keeps beside its model for training alone, such as the weights of classes. */
+#define TRAINING_PART "([^.]*_)?(loss(es)?|criterion|metrics?)(_[^.]*)?(\\..*)?|class_weights?"
 #define LISTED_LENGTH 600
+
+bool names_average(const char *name)
+{
+    return match_whole("(.*[-_.])?(" AVERAGE_WORD ")([-_.\\d].*)?", name);
+}
 
 enum tensor_role role_of_key(const char *key)
 {
@@ -87,7 +95,8 @@ static char *shared_model_key(const struct catalog *catalog)
     g_autofree char *shared = NULL;
     FOR_EACH (struct tensor, tensor, catalog->tensors) {
         g_autofree char *first = match_group("([^.]*)\\..*", tensor->name);
-        if (tensor->nesting > 0 || !first || role_of_key(first) != TENSOR_WEIGHTS)
+        if (tensor->nesting > 0 || tensor->is_opaque || !first ||
+            role_of_key(first) != TENSOR_WEIGHTS)
             continue;
         if (!shared)
             shared = match_group("((?:app\\.)?(?:" MODEL_KEY ")\\.).*", tensor->name);
@@ -155,11 +164,14 @@ static void find_candidates(struct catalog *catalog, struct candidates *candidat
         struct reading reading = read_keys(tensor, 0);
         tensor->role =
             catalog->is_pretrained && tensor->nesting == 0 ? TENSOR_WEIGHTS : reading.role;
+        if (tensor->is_opaque && tensor->role == TENSOR_WEIGHTS)
+            tensor->role = TENSOR_OTHER;
         g_autofree char *key = g_strndup(tensor->name, reading.key_length);
         if (tensor->role != TENSOR_WEIGHTS)
             continue;
         if (*key)
-            consider(candidates, key, reading.distance);
+            consider(candidates, key,
+                     names_average(key) ? reading.distance : MIN(reading.distance, UINT_MAX - 1));
         else if (strchr(tensor->name, '.'))
             consider(candidates, TOP_LEVEL, 0);
         else
@@ -178,11 +190,13 @@ static unsigned take_key(struct catalog *catalog, const char *key)
     unsigned count = 0;
     FOR_EACH (struct tensor, tensor, catalog->tensors) {
         bool taken = is_top ? tensor->role == TENSOR_WEIGHTS
-                            : g_str_has_prefix(tensor->name, prefix) &&
+                            : g_str_has_prefix(tensor->name, prefix) && !tensor->is_opaque &&
                                   read_keys(tensor, strlen(prefix)).role != TENSOR_OPTIMIZER;
-        if (taken)
+        if (taken) {
+            tensor->fate = FATE_EXPORTED;
             tensor->exported_name = g_regex_replace_literal(
                 match_regex(WRAPPER), tensor->name + strlen(prefix), -1, 0, "", 0, NULL);
+        }
         if (taken || tensor->role == TENSOR_WEIGHTS)
             tensor->role = taken ? TENSOR_WEIGHTS : TENSOR_OTHER;
         count += taken;
@@ -190,15 +204,25 @@ static unsigned take_key(struct catalog *catalog, const char *key)
     return count;
 }
 
-static void remove_if_shared(struct catalog *catalog, const char *prefix)
+/* Names that match `exempt`, which may be NULL, need not share it, and then leave the model. */
+static void remove_if_shared(struct catalog *catalog, const char *prefix, const char *exempt)
 {
-    FOR_EACH (struct tensor, tensor, catalog->tensors)
-        if (tensor->exported_name && !g_str_has_prefix(tensor->exported_name, prefix))
+    bool is_used = false;
+    FOR_EACH (struct tensor, tensor, catalog->tensors) {
+        const char *name = tensor->exported_name;
+        if (name && !g_str_has_prefix(name, prefix) && !match_whole(exempt, name))
             return;
+        is_used |= name && g_str_has_prefix(name, prefix);
+    }
     FOR_EACH (struct tensor, tensor, catalog->tensors) {
         char *name = tensor->exported_name;
-        if (name)
+        if (name && g_str_has_prefix(name, prefix)) {
             memmove(name, name + strlen(prefix), strlen(name) - strlen(prefix) + 1);
+        } else if (name && is_used) {
+            g_clear_pointer(&tensor->exported_name, g_free);
+            tensor->role = TENSOR_OTHER;
+            tensor->fate = FATE_COPIED;
+        }
     }
 }
 
@@ -208,6 +232,7 @@ static int refuse(struct catalog *catalog, const struct candidates *candidates, 
     FOR_EACH (struct tensor, tensor, catalog->tensors)
         if (tensor->role == TENSOR_WEIGHTS)
             tensor->role = TENSOR_OTHER;
+    state_judge_tensors(catalog);
     g_autofree char *list = list_candidates(candidates->keys);
     if (!candidates->best)
         return error_set(error, EXPORT_UNSUPPORTED, "it holds no model weights");
@@ -234,10 +259,11 @@ int roles_assign(struct catalog *catalog, const struct export_options *options, 
     if (!chosen || take_key(catalog, chosen) == 0)
         return refuse(catalog, &candidates, typed, error);
 
-    remove_if_shared(catalog, "module."); /* DistributedDataParallel */
+    remove_if_shared(catalog, "module.", NULL); /* DistributedDataParallel */
     /* The attribute under which a LightningModule, or any wrapper, keeps a transformers model. */
     if (!typed && has_config && !catalog->is_pretrained && !catalog->is_flat)
-        remove_if_shared(catalog, "model.");
+        remove_if_shared(catalog, "model.", TRAINING_PART);
+    state_judge_tensors(catalog);
     if (!typed && candidates.keys->len > 1 && options->note) {
         g_autofree char *list = list_candidates(candidates.keys);
         g_autofree char *note =

@@ -173,8 +173,11 @@ int score_read(const char *checkpoint, struct score *score, struct error *error)
     g_autofree char *own_name = g_path_get_basename(checkpoint);
     g_autofree char *state = g_build_filename(checkpoint, "trainer_state.json", NULL);
     g_autofree char *meta = g_build_filename(checkpoint, "meta.pt", NULL);
-    bool trainer = g_file_test(state, G_FILE_TEST_EXISTS);
-    bool directory = g_file_test(checkpoint, G_FILE_TEST_IS_DIR);
+    int found = or_errno(access(state, F_OK));
+    if (found < 0 && found != -ENOENT && found != -ENOTDIR)
+        return error_system(error, found, "cannot read %s", state);
+    bool trainer = found == 0;
+    bool directory = found != -ENOTDIR;
     g_autoptr(Source) source = source_new(trainer ? state : directory ? meta : checkpoint);
     int rc = (trainer ? read_trainer : read_lightning)(source, own_name, score, error);
     return rc == EXPORT_UNSUPPORTED || rc == EXPORT_DAMAGED ? 0 : rc;

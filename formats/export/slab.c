@@ -193,8 +193,15 @@ static int write_out(int fd, const void *data, size_t length, uint64_t offset, s
     return rc < 0 ? error_system(error, rc, "cannot write the output") : 0;
 }
 
-int slab_copy(const struct source *source, uint64_t from, int fd, uint64_t to, size_t length,
-              struct slab_buffers *buffers, struct error *error)
+/* Unlike the ways in which a filesystem says that it does not have a call. */
+static bool is_disk_fault(int rc)
+{
+    return rc == -EIO || rc == -ENOSPC || rc == -EDQUOT;
+}
+
+/* At most SLAB_BYTES. */
+static int copy_run(const struct source *source, uint64_t from, int fd, uint64_t to, size_t length,
+                    struct slab_buffers *buffers, struct error *error)
 {
     /* The output is locked during a copy. A mount that has yet to fetch the range does so for these
      * reads instead, which lets threads fetch side by side. */
@@ -206,17 +213,57 @@ int slab_copy(const struct source *source, uint64_t from, int fd, uint64_t to, s
         return rc;
     off_t read_at = (off_t)from;
     off_t write_at = (off_t)to;
+    int copied = 0;
     while (length > 0 && !buffers->no_copy_range) {
-        ssize_t count = copy_file_range(source->fd, &read_at, fd, &write_at, length, 0);
-        /* A real fault comes again below, where it can be told which file has it. */
-        buffers->no_copy_range = count <= 0;
-        length -= (size_t)MAX(count, 0);
+        copied = or_errno(copy_file_range(source->fd, &read_at, fd, &write_at, length, 0));
+        buffers->no_copy_range = copied <= 0;
+        length -= (size_t)MAX(copied, 0);
     }
     if (length == 0)
         return 0;
-    allocate(buffers);
     rc = source_read(source, buffers->slab, length, (uint64_t)read_at, error);
+    /* The source is sound, so the fault was the output's. It may be that of an earlier write-back,
+     * which is reported only once. */
+    if (rc == 0 && is_disk_fault(copied))
+        return error_system(error, copied, "cannot write the output");
     return rc < 0 ? rc : write_out(fd, buffers->slab, length, (uint64_t)write_at, error);
+}
+
+/* Leaves a box of the tensor in `buffers->slab`, converted. */
+static int read_slab(const struct tensor *tensor, const struct box *slab, const struct dtype *dtype,
+                     struct slab_buffers *buffers, struct error *error)
+{
+    allocate(buffers);
+    struct transfer transfer;
+    FOR_EACH (struct piece, piece, tensor->pieces) {
+        int rc = intersect(piece, slab, tensor->dtype->size, &transfer)
+                     ? gather(&transfer, buffers, error)
+                     : 0;
+        if (rc < 0)
+            return rc;
+    }
+    dtype_convert(tensor->dtype, dtype, buffers->slab,
+                  count_elements(tensor->shape.rank, slab->sizes));
+    return 0;
+}
+
+/* `start` is where the slab goes in the output. */
+static int copy_slab(const struct placement *placement, const struct box *slab, uint64_t start,
+                     struct slab_buffers *buffers, struct error *error)
+{
+    allocate(buffers);
+    size_t element = placement->dtype->size;
+    struct transfer transfer;
+    FOR_EACH (struct piece, piece, placement->tensor->pieces) {
+        int rc = intersect(piece, slab, element, &transfer)
+                     ? copy_run(piece->source, transfer.from, placement->fd,
+                                start + transfer.to * element, transfer.axes[0].size * element,
+                                buffers, error)
+                     : 0;
+        if (rc < 0)
+            return rc;
+    }
+    return 0;
 }
 
 static bool passes_unchanged(const struct placement *placement, const struct box *slab)
@@ -240,32 +287,39 @@ int slab_write(const struct placement *placement, uint64_t index, struct slab_bu
                uint64_t *bytes, struct error *error)
 {
     const struct tensor *tensor = placement->tensor;
-    size_t element = tensor->dtype->size;
     struct box slab = {0};
     uint64_t start = placement->start + slab_box(tensor, index, &slab) * placement->dtype->size;
-    uint64_t count = count_elements(tensor->shape.rank, slab.sizes);
-    *bytes = count * placement->dtype->size;
+    *bytes = count_elements(tensor->shape.rank, slab.sizes) * placement->dtype->size;
     bool unchanged = passes_unchanged(placement, &slab);
-    allocate(buffers);
-    struct transfer transfer;
-    FOR_EACH (struct piece, piece, tensor->pieces) {
-        if (!intersect(piece, &slab, element, &transfer))
-            continue;
-        int rc = unchanged ? slab_copy(piece->source, transfer.from, placement->fd,
-                                       start + transfer.to * element,
-                                       transfer.axes[0].size * element, buffers, error)
-                           : gather(&transfer, buffers, error);
+    int rc = unchanged ? copy_slab(placement, &slab, start, buffers, error)
+                       : read_slab(tensor, &slab, placement->dtype, buffers, error);
+    if (rc == 0 && !unchanged)
+        rc = write_out(placement->fd, buffers->slab, *bytes, start, error);
+    if (rc < 0 || !placement->will_sync)
+        return rc;
+    /* The disk works meanwhile, which leaves little for the fsync at the end. With a flag that
+     * waits, this call would take the one report of a failed write-back away from that fsync. */
+    rc = or_errno(
+        sync_file_range(placement->fd, (off_t)start, (off_t)*bytes, SYNC_FILE_RANGE_WRITE));
+    return is_disk_fault(rc) ? error_system(error, rc, "cannot write the output") : 0;
+}
+
+int slab_compare(const struct tensor *left, const struct tensor *right, const struct dtype *dtype,
+                 struct slab_buffers buffers[2], struct error *error)
+{
+    /* Its slabs fit a buffer in either type. */
+    const struct tensor *wider = left->dtype->size > right->dtype->size ? left : right;
+    for (uint64_t index = 0; index < slab_count(wider); index++) {
+        struct box slab = {0};
+        slab_box(wider, index, &slab);
+        int rc = read_slab(left, &slab, dtype, &buffers[0], error);
+        if (rc == 0)
+            rc = read_slab(right, &slab, dtype, &buffers[1], error);
         if (rc < 0)
             return rc;
+        if (memcmp(buffers[0].slab, buffers[1].slab,
+                   count_elements(wider->shape.rank, slab.sizes) * dtype->size) != 0)
+            return 0;
     }
-    if (!unchanged) {
-        dtype_convert(tensor->dtype, placement->dtype, buffers->slab, count);
-        int rc = write_out(placement->fd, buffers->slab, *bytes, start, error);
-        if (rc < 0)
-            return rc;
-    }
-    /* The disk works meanwhile, which leaves little for the fsync at the end. */
-    if (placement->will_sync)
-        (void)sync_file_range(placement->fd, (off_t)start, (off_t)*bytes, SYNC_FILE_RANGE_WRITE);
-    return 0;
+    return 1;
 }

@@ -29,6 +29,7 @@ uint64_t slab_count(const struct tensor *tensor);
 /* Writes one, and says how many bytes that was. Different slabs may be written at once. */
 int slab_write(const struct placement *placement, uint64_t index, struct slab_buffers *buffers,
                uint64_t *bytes, struct error *error);
-/* Copies bytes as they are, at most SLAB_BYTES of them. */
-int slab_copy(const struct source *source, uint64_t from, int fd, uint64_t to, size_t length,
-              struct slab_buffers *buffers, struct error *error);
+/* 1 if two tensors of one shape are equal once both are converted to `dtype`, and 0 if not. Their
+ * pieces are as for a placement. */
+int slab_compare(const struct tensor *left, const struct tensor *right, const struct dtype *dtype,
+                 struct slab_buffers buffers[2], struct error *error);

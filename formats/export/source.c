@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/resource.h>
+#include <sys/statvfs.h>
 
 #include "base/clock.h"
 #include "base/file.h"
@@ -9,6 +10,7 @@
 
 /* O_DSYNC means nothing to a reader elsewhere. A ckptfs mount then fetches no more than is read. */
 #define EXACT_READER (O_RDONLY | O_DSYNC)
+#define FETCH_ROOM ((uint64_t)16 << 20)
 
 struct source *source_new(const char *path)
 {
@@ -56,6 +58,14 @@ int source_open(struct source *source, struct error *error)
     return 0;
 }
 
+/* A mount can report a fetch that lacks room only as EIO. */
+static bool is_on_full_disk(const struct source *source)
+{
+    struct statvfs disk;
+    return fstatvfs(source->fd, &disk) == 0 && disk.f_blocks > 0 &&
+           disk.f_bavail * disk.f_frsize < FETCH_ROOM;
+}
+
 int source_read(const struct source *source, void *buffer, size_t length, uint64_t offset,
                 struct error *error)
 {
@@ -63,6 +73,9 @@ int source_read(const struct source *source, void *buffer, size_t length, uint64
         offset > source->size ? -ENODATA : file_read_exactly(source->fd, buffer, length, offset);
     if (rc == -ENODATA)
         return error_set(error, EXPORT_DAMAGED, "%s is cut short", source->path);
+    if (rc == -EIO && is_on_full_disk(source))
+        return error_system(error, rc, "cannot read %s, whose disk has no space left",
+                            source->path);
     return rc < 0 ? error_system(error, rc, "cannot read %s", source->path) : 0;
 }
 

@@ -71,8 +71,13 @@ static int open_or_create(const char *directory)
     auto_close int parent_fd = open_or_create(parent);
     if (parent_fd < 0)
         return parent_fd;
-    if ((mkdir(directory, 0777) < 0 && errno != EEXIST) || fsync(parent_fd) < 0)
-        return -errno;
+    int made = or_errno(mkdir(directory, 0777));
+    int rc = made < 0 && made != -EEXIST ? made : or_errno(fsync(parent_fd));
+    /* The next export would find it there, and not sync it. */
+    if (rc < 0 && made == 0)
+        (void)rmdir(directory);
+    if (rc < 0)
+        return rc;
     return or_errno(open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
 }
 
@@ -114,11 +119,15 @@ int staging_publish(struct staging *staging, bool durable, struct error *error)
         return exists(staging->output, error);
     if (rc < 0)
         return error_system(error, rc, "cannot create %s", staging->output);
+    rc = durable ? or_errno(fsync(staging->parent_fd)) : 0;
+    /* A failed sync can't be repeated, so the output is withdrawn. */
+    if (rc < 0 && renameat(staging->parent_fd, path_name(staging->output), staging->parent_fd,
+                           staging->name) == 0)
+        return error_system(error, rc, "cannot sync the name %s", staging->output);
     g_clear_pointer(&staging->name, g_free);
-    if (durable && fsync(staging->parent_fd) < 0)
-        return error_system(error, -errno, "%s is whole, but its name could not be synced",
-                            staging->output);
-    return 0;
+    return rc < 0 ? error_system(error, rc, "%s is whole, but its name could not be synced",
+                                 staging->output)
+                  : 0;
 }
 
 void staging_clear(struct staging *staging)

@@ -3,6 +3,7 @@
 #include "formats/export/writer.h"
 
 #include <fcntl.h>
+#include <string.h>
 
 #include "base/file.h"
 #include "base/parallel.h"
@@ -17,8 +18,10 @@
 struct writer {
     const struct plan *plan;
     const struct export_options *options;
-    GArray *fds;        /* of the shards, then of the companions */
+    GArray *fds;        /* of the output's files and folders */
     GArray *placements; /* struct placement */
+    GPtrArray *copies;  /* a tensor of bytes for each file that is copied */
+    uint64_t total;     /* bytes of all placements */
 
     pthread_mutex_t lock; /* for the rest, and for calls of options->progress */
     unsigned tensor;      /* with `part`, the next piece or slab to take */
@@ -31,11 +34,40 @@ static void writer_clear(struct writer *writer)
 {
     g_array_unref(writer->fds);
     g_array_unref(writer->placements);
+    g_ptr_array_unref(writer->copies);
+}
+
+static void place(struct writer *writer, const struct tensor *tensor, int fd, uint64_t start)
+{
+    struct placement placement = {tensor, plan_dtype(writer->plan, tensor), fd, start,
+                                  !writer->options->no_sync};
+    g_array_append_val(writer->placements, placement);
+    writer->total += plan_bytes(writer->plan, tensor);
+}
+
+/* Those above the file `name`. They are synced with the files. */
+static int create_folders(struct writer *writer, int directory_fd, const char *name,
+                          struct error *error)
+{
+    for (const char *slash = strchr(name, '/'); slash; slash = strchr(slash + 1, '/')) {
+        g_autofree char *folder = g_strndup(name, (size_t)(slash - name));
+        int rc = or_errno(mkdirat(directory_fd, folder, 0777));
+        if (rc == -EEXIST)
+            continue;
+        int fd = rc < 0 ? rc : open_one_of_many(directory_fd, folder, O_RDONLY | O_DIRECTORY);
+        if (fd < 0)
+            return error_system(error, fd, "cannot create %s", folder);
+        g_array_append_val(writer->fds, fd);
+    }
+    return 0;
 }
 
 static int create(struct writer *writer, int directory_fd, const char *name, uint64_t size,
                   struct error *error)
 {
+    int rc = create_folders(writer, directory_fd, name, error);
+    if (rc < 0)
+        return rc;
     int fd = open_one_of_many(directory_fd, name, O_WRONLY | O_CREAT | O_EXCL);
     if (fd < 0)
         return error_system(error, fd, "cannot create %s", name);
@@ -54,16 +86,14 @@ static int begin_shard(struct writer *writer, int directory_fd, const struct sha
         return fd;
     uint64_t start = shard->header->len;
     FOR_EACH (struct tensor, tensor, shard->tensors) {
-        struct placement placement = {tensor, plan_dtype(writer->plan, tensor), fd, start,
-                                      !writer->options->no_sync};
-        g_array_append_val(writer->placements, placement);
+        place(writer, tensor, fd, start);
         start += plan_bytes(writer->plan, tensor);
     }
     int rc = file_write_exactly(fd, shard->header->str, shard->header->len, 0);
     return rc < 0 ? error_system(error, rc, "cannot write %s", shard->name) : 0;
 }
 
-static int write_companion(struct writer *writer, int directory_fd,
+static int begin_companion(struct writer *writer, int directory_fd,
                            const struct companion *companion, struct error *error)
 {
     uint64_t size = companion_size(companion);
@@ -74,11 +104,15 @@ static int write_companion(struct writer *writer, int directory_fd,
         int rc = file_write_exactly(fd, g_bytes_get_data(companion->text, NULL), size, 0);
         return rc < 0 ? error_system(error, rc, "cannot write %s", companion->name) : 0;
     }
-    __attribute__((cleanup(slab_buffers_clear))) struct slab_buffers buffers = {0};
-    int rc = 0;
-    for (uint64_t at = 0; rc == 0 && at < size; at += SLAB_BYTES)
-        rc = slab_copy(companion->source, at, fd, at, MIN(size - at, SLAB_BYTES), &buffers, error);
-    return rc;
+    struct tensor *copy = tensor_new();
+    g_ptr_array_add(writer->copies, copy);
+    if (!tensor_describe(copy, dtype_named("uint8"), &(struct shape){1, {size}}))
+        return error_set(error, EXPORT_UNSUPPORTED, "%s is over 1 PiB", companion->name);
+    struct piece *whole = tensor_add_piece(copy, NULL, &size);
+    if (whole)
+        whole->source = companion->source;
+    place(writer, copy, fd, 0);
+    return 0;
 }
 
 /* One pass over the parts of every tensor. */
@@ -111,7 +145,7 @@ static int finish_part(struct writer *writer, int rc, uint64_t bytes, struct err
     LOCK_SCOPE(&writer->lock);
     writer->done += bytes;
     if (rc == 0 && !writer->failed && options->progress) {
-        rc = options->progress(options->context, writer->done, writer->plan->result.weight_bytes);
+        rc = options->progress(options->context, writer->done, writer->total);
         if (rc < 0)
             error_system(error, rc, "stopped");
     }
@@ -175,6 +209,7 @@ int writer_run(const struct plan *plan, int directory_fd, const struct export_op
         .options = options,
         .fds = g_array_new(false, false, sizeof(int)),
         .placements = g_array_new(false, false, sizeof(struct placement)),
+        .copies = g_ptr_array_new_with_free_func((GDestroyNotify)tensor_free),
         .lock = PTHREAD_MUTEX_INITIALIZER,
     };
     g_array_set_clear_func(writer.fds, (GDestroyNotify)scope_close);
@@ -182,7 +217,7 @@ int writer_run(const struct plan *plan, int directory_fd, const struct export_op
     for (unsigned i = 0; rc == 0 && i < plan->shards->len; i++)
         rc = begin_shard(&writer, directory_fd, plan->shards->pdata[i], error);
     for (unsigned i = 0; rc == 0 && i < plan->companions->len; i++)
-        rc = write_companion(&writer, directory_fd, plan->companions->pdata[i], error);
+        rc = begin_companion(&writer, directory_fd, plan->companions->pdata[i], error);
     if (rc == 0)
         rc = run_pass((struct pass){&writer, count_pieces, find_piece}, error);
     if (rc == 0)

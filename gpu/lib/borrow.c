@@ -60,7 +60,8 @@ static int connect_as_guest(int fd)
     if (socket < 0)
         return -1;
 
-    /* In another network namespace, anyone could have taken the address. */
+    /* Check who is listening: in another network namespace, any process could have bound this
+     * address. */
     struct ucred peer;
     char listener[16] = "";
     if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0)

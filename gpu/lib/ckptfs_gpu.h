@@ -22,9 +22,9 @@ int ckptfs_gpu_abi(void);
 /* As a device: destinations are in ordinary memory, and CUDA is not loaded. */
 #define CKPTFS_GPU_HOST (-1)
 
-/* Where to begin. Whatever a method cannot read falls to those after it. */
+/* The method to try first. If it fails, the read falls back to the methods listed after it. */
 enum ckptfs_gpu_method {
-    /* The page cache for what it holds; for the rest cuFile if it can use DMA, or else O_DIRECT. */
+    /* BUFFERED for bytes in the page cache; otherwise CUFILE if it can use DMA, or else DIRECT. */
     CKPTFS_GPU_AUTO,
     CKPTFS_GPU_CUFILE,   /* even in its compatibility mode */
     CKPTFS_GPU_DIRECT,   /* O_DIRECT into pinned buffers */
@@ -59,7 +59,8 @@ struct ckptfs_gpu_report {
     uint64_t files;
     uint64_t borrowed_files; /* in a ckptfs mount, and read from their backing files */
     int cufile_may_dma;      /* cuFile was used, and lists storage that it can reach by DMA */
-    /* The first reason why each was passed over, or empty if it never was. */
+    /* The first reason why cuFile was not used, and why a file was not read from its backing file.
+     * Each is empty if that never happened. */
     struct ckptfs_gpu_error why_not_cufile;
     struct ckptfs_gpu_error why_not_borrowed;
 };

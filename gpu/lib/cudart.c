@@ -5,7 +5,7 @@ int cudart_check(const struct cudart *calls, cudaError_t result, const char *act
 {
     if (result == cudaSuccess)
         return 0;
-    /* Otherwise the application would find this error after its next kernel launch. */
+    /* Clear the error, or the application would see it after its next kernel launch. */
     (void)calls->cudaGetLastError();
     return fail(error, result == cudaErrorMemoryAllocation ? -ENOMEM : -EIO,
                 "cannot %s: %s (CUDA error %d)", action, calls->cudaGetErrorString(result), result);
@@ -21,7 +21,7 @@ static int find_device(const struct cudart *calls, int device, struct ckptfs_gpu
     int count = 0, driver = 0;
     cudaError_t result = calls->cudaGetDeviceCount(&count);
     int rc = cudart_check(calls, result, "start CUDA", error);
-    /* The runtime calls a missing driver an old one. */
+    /* The runtime reports a missing driver as one that is too old. */
     if (result == cudaErrorInsufficientDriver &&
         calls->cudaDriverGetVersion(&driver) == cudaSuccess && driver == 0)
         return fail(error, -ENODEV,

@@ -12,9 +12,11 @@ static int check(CUfileError_t result, const char *call, struct ckptfs_gpu_error
 
 int gds_open(struct gds *calls, bool need_dma, struct ckptfs_gpu_error *error)
 {
-    /* Asked first, because starting cuFile takes time and leaves a log in the working directory. */
+    /* Check for the device first, because starting cuFile takes time and leaves a log in the
+     * working directory. */
     bool has_device = access("/dev/nvidia-fs0", F_OK) == 0;
-    /* In this state, common in containers, cuFileDriverOpen() closes the process's stdin. */
+    /* If the driver is loaded but its device is missing, as is common in containers,
+     * cuFileDriverOpen() closes the process's stdin. */
     if (!has_device && access("/proc/driver/nvidia-fs", F_OK) == 0)
         return fail(error, -ENODEV,
                     "the nvidia-fs driver is loaded, but /dev/nvidia-fs0 is missing");
@@ -28,7 +30,8 @@ int gds_open(struct gds *calls, bool need_dma, struct ckptfs_gpu_error *error)
     CUfileError_t opened = calls->cuFileDriverOpen();
     if (opened.err != CU_FILE_DRIVER_ALREADY_OPEN && check(opened, "cuFileDriverOpen", error) < 0)
         return -EIO;
-    /* The call is not told the size of the struct, which a later version might extend. */
+    /* Leave spare room: the call is not told the struct's size, and a later cuFile might write a
+     * larger one. */
     CUfileDrvProps_t properties[8] = {0};
     int rc =
         check(calls->cuFileDriverGetProperties(properties), "cuFileDriverGetProperties", error);

@@ -1,5 +1,5 @@
 /* GPUDirect Storage, through cuFile. Any thread that has selected the GPU may make these calls.
- * No failure here fails a read: it only says why another path was taken. */
+ * After a failure here the read falls back to another method, and the error goes in the report. */
 #pragma once
 
 #include "nvidia_calls.h"
@@ -11,8 +11,9 @@ struct gds {
     bool may_dma;
 };
 
-/* With `need_dma`, fails where cuFile could only copy through the host, which the ring does too.
- * cuFile's driver then stays open, since the process may have other users of it. */
+/* With `need_dma`, fails if cuFile could only copy through host memory, since that is no better
+ * than the other methods. cuFile's driver is never closed, because other code in the process may be
+ * using it. */
 int gds_open(struct gds *calls, bool need_dma, struct ckptfs_gpu_error *error);
 /* `fd` has O_DIRECT. */
 int gds_register_file(const struct gds *calls, int fd, CUfileHandle_t *handle,

@@ -1,5 +1,5 @@
-/* What the files of the library share. A loader keeps its buffers from read to read; a job is one
- * read. */
+/* What the files of the library share. A loader keeps its buffers from one ckptfs_gpu_read() to the
+ * next. A `struct job` is the state of one such call. */
 #pragma once
 
 #include <pthread.h>
@@ -30,17 +30,18 @@ struct ckptfs_gpu_loader {
     struct slot *slots;
     size_t slot_count;
 
-    /* cuFile is started by the first piece that wants it, under the job's `files_lock`. */
+    /* cuFile is started, under `files_lock`, when the first piece needs it. */
     struct gds gds;
     bool gds_tried;
     int gds_result;
     struct ckptfs_gpu_error gds_error;
 };
 
-/* A file of a job. It is opened for its first piece and closed after its last, so that a job holds
- * few descriptors. */
+/* One of the files being read. It is opened for its first piece and closed after its last, so that
+ * few descriptors are open at once. */
 struct source {
-    /* Under `files_lock`; each descriptor is fixed from when it is set until the last piece. */
+    /* Guarded by `files_lock`. Once set, a descriptor does not change until the last piece has been
+     * read. */
     size_t pieces_left;
     bool opened;
     bool on_fuse;
@@ -65,7 +66,7 @@ struct job {
     pthread_mutex_t files_lock; /* guards the sources, and the counts in the report */
     atomic_bool out_of_device_buffers;
 
-    pthread_mutex_t report_lock; /* guards its reasons; taken after `files_lock` */
+    pthread_mutex_t report_lock; /* guards the report's why_not_*; taken after `files_lock` */
     struct ckptfs_gpu_report report;
 };
 

@@ -31,5 +31,6 @@
     X(ssize_t, cuFileRead, CUfileHandle_t, void *, size_t, off_t, off_t)
 
 #define CALL_POINTER(result, name, ...) result (*name)(__VA_ARGS__);
-/* Follows a condition, and expects `library`, `calls` and `error` in scope. */
+/* Expands to `&& ...`, so it must follow a condition. It needs `library`, `calls` and `error` in
+ * scope. */
 #define AND_FIND_CALL(result, name, ...) &&library_find(library, #name, &calls->name, error)

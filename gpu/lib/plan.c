@@ -53,7 +53,7 @@ int plan_make(struct plan *plan, const struct ckptfs_gpu_range *ranges, size_t c
     *plan = (struct plan){0};
     if (count == 0)
         return 0;
-    /* A range fills whole buffers, but for its two ends. */
+    /* An upper bound: each range needs its full buffers, plus a partial one at each end. */
     size_t most = 0;
     for (size_t i = 0; i < count; i++)
         if (__builtin_add_overflow(most, ranges[i].length / capacity + 2, &most))

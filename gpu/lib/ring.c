@@ -17,7 +17,7 @@ struct ring {
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t slot_freed;
     pthread_cond_t slot_filled;
-    struct slot *free; /* a stack, so that a ring that keeps up allocates few buffers */
+    struct slot *free; /* a stack, so that few buffers are allocated if copies keep up */
     struct queue filled;
     size_t next_piece;
     size_t readers;
@@ -40,7 +40,7 @@ static struct slot *pop(struct slot **head)
     return slot;
 }
 
-/* Locked, like the two that follow. */
+/* This and the next two functions are called with `ring->lock` held. */
 static void release(struct ring *ring, struct slot *slot)
 {
     slot->next = ring->free;
@@ -102,7 +102,8 @@ static void *fill(void *context)
     return NULL;
 }
 
-/* Locked. Queuing comes before waiting, to keep the GPU's copy engine busy. */
+/* Called with `ring->lock` held. It queues new copies before it waits for earlier ones, to keep the
+ * GPU's copy engine busy. */
 static void drain(struct ring *ring)
 {
     while (ring->failure == 0 && (ring->readers > 0 || ring->filled.head || ring->copying.head)) {

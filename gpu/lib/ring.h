@@ -1,4 +1,4 @@
-/* Runs a job: reader threads fill the loader's slots, and the calling thread drains them.
+/* Runs one read: reader threads fill the loader's slots, and the calling thread drains them.
  *
  * A slot goes from free to a reader, to filled, to copying, and is free again only once the event
  * behind its copies has passed. Only the calling thread uses the stream, so cudaStreamPerThread

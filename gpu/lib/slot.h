@@ -11,7 +11,8 @@ int slot_need_device(const struct ckptfs_gpu_loader *loader, struct slot *slot,
 
 /* Copies its piece into host memory. */
 void slot_copy_now(const struct job *job, const struct slot *slot);
-/* Queues the copies of its piece on the job's stream. Some may be queued even after a failure. */
+/* Queues the copies of its piece on the caller's stream. Some may be queued even after a
+ * failure. */
 int slot_start_copies(const struct job *job, struct slot *slot, struct ckptfs_gpu_error *error);
 int slot_await_copies(const struct job *job, const struct slot *slot,
                       struct ckptfs_gpu_error *error);

@@ -66,7 +66,8 @@ static bool pass_over_cufile(struct job *job, const char *reason)
     return false;
 }
 
-/* Judged by one page: that in the middle, the furthest from a neighbour's read-ahead. */
+/* Tests only the middle page, which is the least likely to have been cached by read-ahead for a
+ * neighbouring piece. */
 static bool is_cached(int fd, uint64_t offset, size_t length)
 {
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
@@ -98,7 +99,8 @@ static void open_source(struct job *job, struct source *source)
     enum ckptfs_gpu_method method = job->loader->options.method;
     if (method != CKPTFS_GPU_BUFFERED)
         source->direct = reopen(source->fd, O_RDONLY | O_DIRECT);
-    /* To a process that could not write the file, the kernel says that every page is cached. */
+    /* The kernel tells a process that may not write the file that every page is cached. Detect that
+     * by asking about a page far past the end. */
     source->cache_is_visible = method == CKPTFS_GPU_AUTO && !is_cached(source->fd, FAR_AWAY, 0);
 }
 
@@ -170,7 +172,7 @@ static int read_piece(int fd, const struct piece *piece, char *buffer)
     return 0;
 }
 
-/* `*counter` becomes the report's count for the path that was taken. */
+/* Points `*counter` at the report's byte count for the method that was used. */
 static int read_by_best_path(struct job *job, struct source *source, struct slot *slot,
                              uint64_t **counter, struct ckptfs_gpu_error *error)
 {

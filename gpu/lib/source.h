@@ -3,7 +3,7 @@
 
 #include "loader.h"
 
-/* Makes the sources of a job that has its plan. 0 or -ENOMEM. */
+/* Allocates `job->sources` from `job->plan`. 0 or -ENOMEM. */
 int sources_make(struct job *job);
 void sources_free(struct job *job);
 

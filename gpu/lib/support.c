@@ -42,7 +42,7 @@ int fail_on(struct ckptfs_gpu_error *error, int code, int fd, const char *format
     ssize_t length = readlink(link.path, path, sizeof path);
     if (length < 0)
         return fail(error, code, "descriptor %d: %s", fd, cause);
-    /* A long path loses its start, so that the cause still fits. */
+    /* Cut the start off a long path, so that the cause still fits in the message. */
     int shown = (int)MIN(length, 240);
     return fail(error, code, "%s%.*s: %s", shown < length ? "..." : "", shown,
                 path + length - shown, cause);

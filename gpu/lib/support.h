@@ -16,11 +16,12 @@ int fail(struct ckptfs_gpu_error *error, int code, const char *format, ...)
 int fail_on(struct ckptfs_gpu_error *error, int code, int fd, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
 
-/* A new description of the file behind `fd`, or -1 with errno set. */
+/* Opens the file behind `fd` again, with its own offset and flags. -1 with errno set on failure. */
 int reopen(int fd, int flags);
 
-/* Loads the library that `variable` names if it is set, or else the first of `names`, which ends
- * with NULL, giving way to one that the process has already. It is never unloaded. */
+/* Loads the library that the environment variable `variable` names, if it is set. Otherwise it
+ * picks from the NULL-terminated `names`: one that the process has already loaded, or else the
+ * first that loads. The library is never unloaded. */
 void *library_load(const char *variable, const char *const *names, struct ckptfs_gpu_error *error);
 /* Stores a function's address at `pointer`. */
 bool library_find(void *library, const char *name, void *pointer, struct ckptfs_gpu_error *error);

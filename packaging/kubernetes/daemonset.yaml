@@ -43,6 +43,8 @@ spec:
       # Commands in other pods reach the daemon through the network namespace.
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
+      # The daemon must see the processes of other pods, to tell which one wrote a save.
+      hostPID: true
       nodeSelector: {kubernetes.io/os: linux}
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

@@ -34,6 +34,13 @@ groups:
           summary: "The next save on {{ $labels.instance }} may not fit"
           description: "`ckptfs ls` says why each checkpoint is still on the disk."
 
+      - alert: CkptfsDiskFailing
+        expr: increase(ckptfs_disk_errors_total[1h]) > 0 or ckptfs_index_failing > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The cache's disk on {{ $labels.instance }} has failed a write"
+          description: "`ckptfs status` names the saves that it tore. Check the kernel's log, and move the job."
+
       # The age of the newest archived checkpoint alone would fire for every run that has ended.
       - alert: CkptfsArchiveBehind
         expr: ckptfs_newest_archived_age_seconds - ckptfs_newest_saved_age_seconds > 3 * 3600

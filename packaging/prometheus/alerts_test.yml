@@ -47,6 +47,7 @@ tests:
       - {series: 'ckptfs_newest_saved_age_seconds{run="live"}', values: 300x90}
       - {series: ckptfs_at_risk_age_seconds, values: 20000+60x90}
       - {series: ckptfs_errors_total, values: 0+1x90}
+      - {series: ckptfs_disk_errors_total, values: 0+1x90}
       - {series: ckptfs_requests_total, values: 0+100x90}
       - {series: ckptfs_retries_total, values: 0+50x90}
       - {series: ckptfs_conflicts, values: 1x90}
@@ -60,6 +61,7 @@ tests:
           - {labels: '{alertname="CkptfsUploadsStalled"}', value: 1}
           - {labels: '{alertname="CkptfsSaveStalled"}', value: 1}
           - {labels: '{alertname="CkptfsCacheLow"}', value: 1}
+          - {labels: '{alertname="CkptfsDiskFailing"}', value: 1}
           - {labels: '{alertname="CkptfsArchiveBehind"}', value: 1}
           - {labels: '{alertname="CkptfsWorkAtRisk"}', value: 1}
           - {labels: '{alertname="CkptfsErrors"}', value: 1}

@@ -14,6 +14,7 @@ import peers
 import shaper
 from harness.archives import S3Archive
 from harness.node import Node
+from harness.s3_servers import SecureMinio
 from harness.scale import fetched_at_rest
 from harness.server import S3Server
 from harness.system import MIB, eventually, remove_tree
@@ -27,7 +28,6 @@ from payload import (
     read_all,
     write_shards,
 )
-from s3_servers import SecureMinio
 
 Contenders = dict[str, tuple[int, Callable[[], Cost]]]
 

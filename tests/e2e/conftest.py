@@ -20,6 +20,7 @@ from harness.system import BINARY, isolate_environment, scratch_directory
 from harness.workloads import require, run_workload, workload_command
 
 DATA_PATHS = ["passthrough", "ordinary"]
+QUICK_AREAS = {"cli", "posix", "tiers"}
 NODES = pytest.StashKey[list[Node]]()
 
 
@@ -40,6 +41,23 @@ def pytest_addoption(parser):
         action="store_true",
         help="run only the tests marked `long`, exhaustively and with no time limit",
     )
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="run only the main tests that need no server or framework",
+    )
+
+
+def is_quick(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return (
+        item.path.parent.name in QUICK_AREAS
+        and not marks & {"long", "only_long", "plain", "framework", "s3"}
+        and not {"s3_server", "own_s3_server", "moto_server"} & {*item.fixturenames}
+        and parameters.get("archive") != "s3"
+        and parameters.get("data_path") != "passthrough"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -47,6 +65,8 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item.get_closest_marker("long")]
         for item in items:
             item.add_marker(pytest.mark.timeout(24 * 3600), append=False)
+    elif config.getoption("quick"):
+        items[:] = filter(is_quick, items)
     else:
         items[:] = [item for item in items if not item.get_closest_marker("only_long")]
 

@@ -1,5 +1,5 @@
-#include "backends/job/board.h"
 #include "base/path.h"
+#include "job/board.h"
 #include "tests/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

@@ -1,7 +1,7 @@
 #include <sys/socket.h>
 
 #include "base/path.h"
-#include "fs/control.h"
+#include "fs/control/protocol.h"
 #include "tests/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

@@ -1,4 +1,4 @@
-#include "backends/s3/xml.h"
+#include "base/xml.h"
 #include "tests/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

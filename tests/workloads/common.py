@@ -11,9 +11,9 @@ STEPS = 12
 SAVE_EVERY = 2
 
 
-def command_line(description: str | None) -> argparse.ArgumentParser:
+def command_line(description: str | None, *more_modes: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("mode", choices=["save", "resume"])
+    parser.add_argument("mode", choices=["save", "resume", *more_modes])
     parser.add_argument("dir")
     parser.add_argument("--after-save", help="a command that stands for the time between saves")
     return parser

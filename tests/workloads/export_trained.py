@@ -112,9 +112,10 @@ def save_with_lightning(model: Any, root: Path) -> Path:
         def __init__(self) -> None:
             super().__init__()
             self.model = model
+            self.loss = torch.nn.CrossEntropyLoss(weight=torch.rand(model.config.vocab_size))
 
         def training_step(self, batch: torch.Tensor) -> Any:
-            return self.model(batch, labels=batch).loss
+            return self.loss(self.model(batch).logits.transpose(1, 2), batch)
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
             return torch.optim.Adam(self.parameters())

@@ -22,7 +22,8 @@ class Net(pl.LightningModule):
         step = self.global_step + 1
         if self.global_step % common.SAVE_EVERY == 0:
             common.run_hook(self.after_save)
-        self.log("score", 1e6 if step == BEST_STEP else float(step))
+        score = 1e6 if step == BEST_STEP else float(step)
+        self.log_dict({"score": score, "val/score": score})
         return self.net(batch).sub(1).square().mean()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -34,12 +35,14 @@ def main() -> None:
     parser.add_argument("--keep", type=int, help="save_top_k; step 4 is best, then the newest")
     parser.add_argument("--link", action="store_true", help="save_last='link'")
     parser.add_argument("--steps", type=int, default=common.STEPS, help="raise it to train further")
+    parser.add_argument("--filename", help="of the step, and of score or val/score")
     options = parser.parse_args()
 
     models.seed(options.mode)
     model = Net(options.after_save)
     saver = pl.callbacks.ModelCheckpoint(
         options.dir,
+        options.filename,
         every_n_train_steps=common.SAVE_EVERY,
         save_top_k=options.keep or -1,
         mode="max",

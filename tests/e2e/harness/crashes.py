@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from harness.node import Node
+from harness.s3_proxy import Proxy, Reply, Request
 from harness.scenes import tool
 from harness.system import BUILD_DIR
-from s3_proxy import Proxy, Reply, Request
 
 NEVER = 1 << 40
 
@@ -88,6 +88,11 @@ class LoopDisk:
 
     def _mount(self) -> None:
         tool("mount", "-o", "loop,commit=600", self.image, self.path)
+
+    def remount(self) -> None:
+        """Forgets all that was only in memory."""
+        tool("umount", self.path)
+        self._mount()
 
     def cut_power(self) -> None:
         """Keeps what had reached the device, and loses what was only in memory."""

@@ -62,8 +62,9 @@ def write_save(directory: Path, files: Files) -> None:
     """Keeps a file open throughout, so that no stall of the test passes for the save's end."""
     directory.mkdir(exist_ok=True)
     first, *rest = files
-    with open(directory / first, "wb", buffering=0) as held_open:
+    with open(directory / first, "wb") as held_open:
         held_open.write(files[first])
+        held_open.flush()
         write_files(directory, {name: files[name] for name in rest})
 
 

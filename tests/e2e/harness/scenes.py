@@ -1,8 +1,10 @@
 """Steps that many tests of the tiers take. The run is always MOUNT/run."""
 
 import errno
+import multiprocessing
 import os
 import subprocess
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -68,6 +70,16 @@ def seen_by_a_new_node(new_node: Callable[[], Node], directory: str = "run") -> 
 
 def await_upload_start(node: Node, path: str) -> None:
     eventually(lambda: node.status()["backlog"]["uploading"] == path, f"{path} is uploading")
+
+
+def in_new_process(action: Callable[[], object]) -> None:
+    """ckptfs tells writers apart by process, so a trainer that is restarted needs a new one."""
+    process = multiprocessing.get_context("fork").Process(target=action)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # pytest's threads are idle
+        process.start()
+    process.join()
+    assert process.exitcode == 0
 
 
 def tool(*command: object) -> str:

@@ -2,12 +2,14 @@
 
 import importlib.util
 import os
+import shlex
 import subprocess
 import sys
 
 import pytest
 
-from harness.system import REPOSITORY
+from harness.node import Node
+from harness.system import BINARY, REPOSITORY
 
 WORKLOADS = REPOSITORY / "tests" / "workloads"
 
@@ -17,6 +19,11 @@ def require(*modules: str) -> None:
     for module in modules:
         if not importlib.util.find_spec(module):
             pytest.skip(f"{module} is not installed")
+
+
+def paced(node: Node) -> list[str]:
+    """As in real training, the policy is done with each save before the next."""
+    return ["--after-save", shlex.join([str(BINARY), "wait", str(node.path), "--timeout", "60"])]
 
 
 def workload_command(name: str, *args: object) -> list[str]:

@@ -217,7 +217,7 @@ int scene_commit(struct scene *scene, const struct manifest *manifest, const str
                  bool overrule)
 {
     g_autoptr(GHashTable) origins = g_hash_table_new(g_str_hash, g_str_equal);
-    struct upload_source source = {scene, open_file, recall, remember, forget, advance};
+    struct upload_source source = {scene, open_file, recall, remember, forget, advance, NULL};
     struct commit commit = {.directory = "run",
                             .name = "step-1",
                             .manifest = manifest,

@@ -4,7 +4,7 @@
 
 #include "base/file.h"
 #include "base/scope.h"
-#include "cache/index.h"
+#include "cache/disk/index.h"
 
 struct fixture {
     char *directory;

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "cache/policy.h"
+#include "cache/policy/policy.h"
 
 /* The states that a checkpoint can be in, a letter each. */
 #define STATES "ldabpuxrf"
@@ -119,7 +119,7 @@ static const char *make_room(uint64_t shortfall, bool stalled, bool skip)
         {.class = ROOM_FETCHED, .bytes = 10},
         {.class = ROOM_UNARCHIVED, .bytes = 10},
     };
-    policy_make_room(candidates, G_N_ELEMENTS(candidates), shortfall);
+    policy_make_room(candidates, G_N_ELEMENTS(candidates), &(struct shortage){.bytes = shortfall});
     for (size_t i = 0; i < G_N_ELEMENTS(candidates); i++)
         result[i] = ".ED"[candidates[i].action];
     return result;
@@ -138,10 +138,35 @@ static void what_is_being_read_is_waited_for(void **state G_GNUC_UNUSED)
 {
     struct room_candidate candidates[] = {{.class = ROOM_ARCHIVED, .bytes = 10},
                                           {.class = ROOM_FETCHED, .bytes = 10, .in_use = true}};
-    policy_make_room(candidates, G_N_ELEMENTS(candidates), 10);
+    policy_make_room(candidates, G_N_ELEMENTS(candidates), &(struct shortage){.bytes = 10});
     assert_true(candidates[0].action == ROOM_LEAVE && candidates[1].action == ROOM_LEAVE);
-    policy_make_room(candidates, G_N_ELEMENTS(candidates), 11);
+    policy_make_room(candidates, G_N_ELEMENTS(candidates), &(struct shortage){.bytes = 11});
     assert_true(candidates[0].action == ROOM_EVICT && candidates[1].action == ROOM_LEAVE);
+}
+
+static const char *make_room_with_torn(struct shortage shortage)
+{
+    static char result[5];
+    struct room_candidate candidates[] = {
+        {.class = ROOM_UNARCHIVED, .bytes = 10},
+        {.class = ROOM_FETCHED, .bytes = 10, .in_use = true},
+        {.class = ROOM_TORN, .bytes = 10, .inodes = 5},
+        {.class = ROOM_ARCHIVED, .bytes = 10},
+    };
+    policy_make_room(candidates, G_N_ELEMENTS(candidates), &shortage);
+    for (size_t i = 0; i < G_N_ELEMENTS(candidates); i++)
+        result[i] = ".ED"[candidates[i].action];
+    return result;
+}
+
+static void only_a_reader_gets_the_space_of_the_newest_torn_save(void **state G_GNUC_UNUSED)
+{
+    assert_string_equal(make_room_with_torn((struct shortage){.bytes = 999, .inodes = 9}), "E..E");
+    assert_string_equal(make_room_with_torn((struct shortage){0, 10, 0, true}), "...E");
+    assert_string_equal(make_room_with_torn((struct shortage){0, 11, 0, true}), "..DE");
+    assert_string_equal(make_room_with_torn((struct shortage){0, 21, 0, true}), ".EDE");
+    assert_string_equal(make_room_with_torn((struct shortage){0, 31, 0, true}), "EEDE");
+    assert_string_equal(make_room_with_torn((struct shortage){0, 0, 1, true}), "..D.");
 }
 
 static void skipping_drops_only_what_is_superseded_and_only_at_need(void **state G_GNUC_UNUSED)
@@ -162,6 +187,7 @@ int main(void)
         cmocka_unit_test(one_long_pause_barely_moves_the_usual_interval),
         cmocka_unit_test(room_is_released_in_order_and_no_more_than_needed),
         cmocka_unit_test(what_is_being_read_is_waited_for),
+        cmocka_unit_test(only_a_reader_gets_the_space_of_the_newest_torn_save),
         cmocka_unit_test(skipping_drops_only_what_is_superseded_and_only_at_need),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

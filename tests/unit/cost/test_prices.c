@@ -1,6 +1,6 @@
 #include <math.h>
 
-#include "backends/cost/prices.h"
+#include "admin/cost/prices.h"
 #include "tests/unit/unit.h"
 
 #define GB (UINT64_C(1) << 30)

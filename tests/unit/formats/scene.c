@@ -71,14 +71,25 @@ GBytes *scene_real_file(const char *name)
     return g_bytes_new_take(data, length);
 }
 
-void scene_write_torch_zip(const char *path, const void *pickle, size_t length)
+void scene_write_zip(const char *path, const char *entries, GBytes *contents)
 {
     g_autofree char *absolute = g_build_filename(root, path, NULL);
     zip_t *zip = zip_open(absolute, ZIP_CREATE | ZIP_TRUNCATE, NULL);
     assert_non_null(zip);
-    zip_source_t *source = zip_source_buffer(zip, pickle, length, 0);
-    assert_int_equal(zip_file_add(zip, "archive/data.pkl", source, 0), 0);
+    g_auto(GStrv) names = g_strsplit(entries, " ", 0);
+    for (unsigned i = 0; names[i]; i++) {
+        zip_source_t *source =
+            zip_source_buffer(zip, g_bytes_get_data(contents, NULL), g_bytes_get_size(contents), 0);
+        assert_int_equal(zip_file_add(zip, names[i], source, 0), i);
+        assert_int_equal(zip_set_file_compression(zip, i, ZIP_CM_STORE, 0), 0);
+    }
     assert_int_equal(zip_close(zip), 0);
+}
+
+void scene_write_torch_zip(const char *path, const void *pickle, size_t length)
+{
+    g_autoptr(GBytes) contents = g_bytes_new_static(pickle, length);
+    scene_write_zip(path, "archive/data.pkl", contents);
 }
 
 static const char *usual_contents(const char *path)

@@ -21,6 +21,8 @@ void scene_make(const char *description);
 void scene_write(const char *path, const void *data, size_t length);
 void scene_truncate(const char *path, int64_t length);
 GBytes *scene_real_file(const char *name);
+/* `entries` are names separated by spaces, which all get these contents, uncompressed. */
+void scene_write_zip(const char *path, const char *entries, GBytes *contents);
 /* A torch.save zip that holds this pickle and no storage. */
 void scene_write_torch_zip(const char *path, const void *pickle, size_t length);
 

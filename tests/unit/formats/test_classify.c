@@ -167,9 +167,111 @@ static void test_temporary_names(void **state)
 static void test_pointers(void **state)
 {
     (void)state;
-    expect_each("latest=global_step5 latest= latest_checkpointed_iteration.txt=5", "pointer");
+    expect("latest=global_step5 global_step5/", "pointer");
+    expect("latest_checkpointed_iteration.txt=5 iter_0000005/", "pointer");
+    expect("latest=", "pointer");
+    expect_each("latest=global_step5 latest_checkpointed_iteration.txt=5 latest=latest", "loose");
+    expect("last_checkpoint=model_final.pth model_final.pth model_0000099.pth", "loose");
+    expect("last_loss.txt=5 ckpt_5.pt", "loose");
     expect_each("latest<whole.pt checkpoint=notes latest->global_step5", "loose");
     expect("latest/", "directory");
+}
+
+static void expect_target(const char *name, const char *text, const char *siblings,
+                          const char *expected)
+{
+    scene_make(siblings);
+    struct classifier *classifier = NULL;
+    assert_int_equal(classifier_new(patterns, &classifier, NULL), 0);
+    g_autoptr(GBytes) bytes = g_bytes_new(text, strlen(text));
+    g_autofree char *target = classify_pointer_target(classifier, scene_fd(), name, bytes);
+    classifier_free(classifier);
+    assert_string_equal(target ?: "", expected);
+}
+
+static void test_what_pointers_name(void **state)
+{
+    (void)state;
+    const char *tracker = "latest_checkpointed_iteration.txt";
+    expect_target(tracker, "5", "global_step_5/actor/a.pt global_step_50/ eval_5/",
+                  "global_step_5");
+    expect_target(tracker, "5", "iter_0000005/ ckpt_5.pt", "iter_0000005");
+    expect_target(tracker, "5", "global_step_15/ notes_5.txt", "");
+    expect_target("last_checkpoint", "model_0000099.pth", "model_0000099.pth", "model_0000099.pth");
+    expect_target("last_checkpoint", "/ckpt/run/epoch_3.pth\n", "epoch_3.pth", "epoch_3.pth");
+    expect_target("LATEST", "out/step-3/model.pt", "step-3/model.pt model.pt", "step-3");
+    expect_target("latest_step.txt", "007\n", "best_ckpt_7.pt ckpt_7.pt", "ckpt_7.pt");
+    expect_target("ckpt_best.txt", "12", "snap12.dat", "snap12.dat");
+    expect_target("latest", "5", "5/_CHECKPOINT_METADATA", "5");
+    expect_target("latest", "../other/step-3", "step-3/model.pt", "");
+    expect_target("notes.txt", "step-3", "step-3/model.pt", "");
+}
+
+static void test_usual_names_of_other_frameworks(void **state)
+{
+    (void)state;
+    expect("checkpoint-3.pth.tar", "3 of checkpoint-#.pth.tar");
+    expect("recovery-3-499.pth.tar recovery-3-999.pth.tar", "499 of recovery-#-#.pth.tar");
+    expect("checkpoint3.pt", "3 of checkpoint#.pt");
+    expect("weights.03-0.25.h5", "3 of weights.#-#.h5");
+    expect("03-0.25.weights.h5", "3 of #-#.weights.h5");
+    expect("12-10.50.keras", "12 of #-#.keras");
+    expect("cp-0005.ckpt.data-00000-of-00001", "5 of cp-#.ckpt.index");
+    expect("rl_model_1000_steps.zip", "1000 of rl_model_#_steps.zip");
+    expect("model_0004999.pth", "4999 of model_#.pth");
+    expect("epoch10.pt", "10 of epoch#.pt");
+    expect("global_step_5/actor/model_world_size_2_rank_0.pt global_step_5/data.pt",
+           "5 of global_step_#");
+    expect_members("ppo_10_steps.zip ppo_replay_buffer_10_steps.pkl ppo_vecnormalize_10_steps.pkl "
+                   "ppo_replay_buffer_100_steps.pkl",
+                   "ppo_10_steps.zip ppo_replay_buffer_10_steps.pkl ppo_vecnormalize_10_steps.pkl");
+    expect_each("best_model.zip ppo_cartpole.zip checkpoint-500.zip videos_100_steps.zip "
+                "model_final.pth model_1234567.pth model_0001.pth best.03-0.25.keras tmp.pth.tar "
+                "checkpoint.best_loss_1.23.pt model_cp-0001.ckpt",
+                "unnumbered");
+    expect_each("dataset.zip results_100_steps.zip", "loose");
+    expect("recovery_2/model.pt", "directory");
+    expect("recovery_2.pt", "unnumbered");
+    expect("epoch=3-val/loss=0.31.ckpt", "3 of epoch=#-val");
+    expect("epoch=3-val/", "provisional directory");
+    expect("step=3-last/", "3 of step=#-last");
+    expect("tmpk3_9xq1z", "provisional loose");
+}
+
+static void test_second_counters(void **state)
+{
+    (void)state;
+    expect("checkpoint_1_200.pt checkpoint_1_100.pt", "200 of checkpoint_#_#.pt");
+    expect("checkpoint_2_30.pt checkpoint_1_20.pt checkpoint1.pt", "30 of checkpoint_#_#.pt");
+    expect("checkpoint_1_700.pt checkpoint_1_400.pt", "700 of checkpoint_#_#.pt");
+    expect("epoch1_batch64.pt epoch1_batch32.pt", "64 of epoch#_batch#.pt");
+    expect("ckpt-1-200/model.pt ckpt-1-100/model.pt", "200 of ckpt-#-#");
+    expect_members("checkpoint_1_100.pt checkpoint_1_200.pt", "checkpoint_1_100.pt");
+    expect_members(
+        "checkpoint_1_100-shard0.pt checkpoint_1_100-shard1.pt checkpoint_1_200-shard0.pt",
+        "checkpoint_1_100-shard0.pt checkpoint_1_100-shard1.pt");
+    expect("checkpoint_1_100-shard1.pt", "100 of checkpoint_#_#-shard#.pt");
+}
+
+static void test_numbers_that_may_be_ranks_stay_in_one_save(void **state)
+{
+    (void)state;
+    static const char *const saves[] = {
+        "ckpt_100_0.pt ckpt_100_1.pt",
+        "ckpt_100_10.pt ckpt_100_20.pt",             /* below the step */
+        "ckpt_1_0.pt ckpt_1_16.pt ckpt_1_8.pt",      /* each node's first rank */
+        "ckpt_1_10.pt ckpt_1_11.pt ckpt_1_15.pt",    /* a later node's */
+        "ckpt_1_12.pt ckpt_1_28.pt",                 /* dealt out to 16 nodes in turn */
+        "ckpt_1_4002.pt ckpt_1_4004.pt",             /* process ids */
+        "ckpt_1_1700000000.pt ckpt_1_1700000050.pt", /* times */
+        "ckpt_1_100_step5.pt ckpt_1_200_step5.pt",
+        "seed100_step5.pt seed200_step5.pt",
+    };
+    for (size_t i = 0; i < G_N_ELEMENTS(saves); i++)
+        expect_members(saves[i], saves[i]);
+    expect("ckpt_1_8.pt ckpt_1_0.pt ckpt_1_16.pt", "1 of ckpt_#_#.pt");
+    expect("ckpt_1_100.pt", "1 of ckpt_#_#.pt");
+    expect_members("ckpt_2_128.pt ckpt_2_256.pt ckpt_1_256.pt", "ckpt_2_128.pt ckpt_2_256.pt");
 }
 
 static void test_patterns(void **state)
@@ -221,6 +323,10 @@ int main(void)
         SCENE_TEST(test_unnumbered_saves),
         SCENE_TEST(test_temporary_names),
         SCENE_TEST(test_pointers),
+        SCENE_TEST(test_what_pointers_name),
+        SCENE_TEST(test_usual_names_of_other_frameworks),
+        SCENE_TEST(test_second_counters),
+        SCENE_TEST(test_numbers_that_may_be_ranks_stay_in_one_save),
         SCENE_TEST(test_patterns),
         SCENE_TEST(test_bad_patterns_are_named),
         SCENE_TEST(test_missing_entries_and_long_names),

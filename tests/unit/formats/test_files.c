@@ -1,4 +1,5 @@
 #include <string.h>
+#include <sys/stat.h>
 
 #include "formats/document.h"
 #include "formats/pickle.h"
@@ -7,6 +8,7 @@
 
 #define TORCH "step1.pt"
 #define SAFETENSORS "step1.safetensors"
+#define SB3_START "data pytorch_variables.pth policy.pth"
 
 static enum verdict verdict_of(const char *name)
 {
@@ -60,6 +62,46 @@ static void test_files_cut_at_any_byte_are_damaged(void **state)
     (void)state;
     expect_damage_at_every_length(TORCH, "whole.pt", 4);
     expect_damage_at_every_length(SAFETENSORS, "whole.safetensors", 8);
+}
+
+static void expect_zip(const char *name, const char *entries, enum verdict expected)
+{
+    g_autoptr(GBytes) inner = scene_real_file("whole.pt");
+    scene_write_zip(name, entries, inner);
+    assert_int_equal(verdict_of(name), expected);
+}
+
+static void test_zips_that_were_closed_early(void **state)
+{
+    (void)state;
+    expect_zip("ppo.zip", SB3_START " _stable_baselines3_version", VERDICT_COMPLETE);
+    expect_zip("ppo.zip", SB3_START, VERDICT_DAMAGED);
+    expect_zip("ppo.zip", SB3_START " notes.txt", VERDICT_UNMARKED);
+    expect_zip("ppo.zip", "policy.pth", VERDICT_UNMARKED);
+    expect_zip("a.keras", "metadata.json config.json model.weights.h5", VERDICT_COMPLETE);
+    expect_zip("a.keras", "metadata.json config.json", VERDICT_DAMAGED);
+    expect_zip("a.zip", "metadata.json config.json", VERDICT_UNMARKED);
+    expect_zip("model.npz", "w.npy", VERDICT_UNMARKED);
+    const char no_entries[22] = "PK\5\6";
+    scene_write("ppo.zip", no_entries, sizeof no_entries);
+    assert_int_equal(verdict_of("ppo.zip"), VERDICT_DAMAGED);
+}
+
+/* Each entry is itself a zip, so some cuts leave a file that ends as a zip does. */
+static void test_zips_cut_at_any_byte_are_damaged(void **state)
+{
+    (void)state;
+    static const char *const names[] = {"best_model.zip", "a.keras", "model.npz"};
+    for (size_t i = 0; i < G_N_ELEMENTS(names); i++) {
+        expect_zip(names[i], "policy.pth", VERDICT_UNMARKED);
+        struct stat status;
+        assert_int_equal(fstatat(scene_fd(), names[i], &status, 0), 0);
+        for (int64_t length = status.st_size - 1; length >= 0;
+             length = length == 4 ? 0 : length - 1) {
+            scene_truncate(names[i], length);
+            assert_int_equal(verdict_of(names[i]), VERDICT_DAMAGED);
+        }
+    }
 }
 
 static void test_pickles_that_cannot_be_read_are_not_damage(void **state)
@@ -193,6 +235,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         SCENE_TEST(test_what_torch_writes),
         SCENE_TEST(test_files_cut_at_any_byte_are_damaged),
+        SCENE_TEST(test_zips_that_were_closed_early),
+        SCENE_TEST(test_zips_cut_at_any_byte_are_damaged),
         SCENE_TEST(test_pickles_that_cannot_be_read_are_not_damage),
         SCENE_TEST(test_safetensors_grown_but_not_filled),
         SCENE_TEST(test_odd_safetensors_are_not_damage),

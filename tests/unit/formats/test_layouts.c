@@ -8,6 +8,7 @@
 #define INDEX \
     "model.safetensors.index.json={\"weight_map\":{\"a\":\"" SHARD_1 "\",\"b\":\"" SHARD_2 "\"}}"
 #define TRACKER "/latest_checkpointed_iteration.txt="
+#define VERL_ACTOR "actor/model_world_size_1_rank_0.pt"
 #define RAY_EARLY "checkpoint_2025-01-02_03-04-05.000001"
 #define RAY_LATE "checkpoint_2025-01-02_03-14-05.000001"
 #define RAY_SNAPSHOT(name)                                             \
@@ -221,6 +222,16 @@ static void test_megatron(void **state)
     expect(save, TRACKER "10 ~common.pt notes.txt", "megatron unmarked");
 }
 
+static void test_verl(void **state)
+{
+    (void)state;
+    const char *save = "global_step_20/";
+    expect(save, VERL_ACTOR " data.pt " TRACKER "20", "verl complete");
+    expect(save, TRACKER "9 " VERL_ACTOR, "verl unfinished: waiting for latest_");
+    expect(save, VERL_ACTOR, "verl unmarked");
+    expect(save, TRACKER "100 " VERL_ACTOR, "verl unmarked");
+}
+
 static void test_nemo(void **state)
 {
     (void)state;
@@ -274,6 +285,7 @@ static void test_best(void **state)
     expect_best("last.ckpt<ranked.ckpt", "last.ckpt", ranking);
     expect_best("~last.ckpt<ranked.ckpt", "last.ckpt", ranking);
     expect_best("~?last.ckpt<ranked.ckpt", "last.ckpt", "");
+    expect_best("last.ckpt<foldered.ckpt", "last.ckpt", "step=2-val step=3-val");
     expect_best("last.ckpt<unranked.ckpt", "last.ckpt", "");
     expect_best("~step9/trainer_state.json={\"best_model_checkpoint\":\"/a/checkpoint-4/\"}",
                 "step9", "checkpoint-4");
@@ -306,6 +318,7 @@ int main(void)
         SCENE_TEST(test_orbax),
         SCENE_TEST(test_deepspeed),
         SCENE_TEST(test_megatron),
+        SCENE_TEST(test_verl),
         SCENE_TEST(test_nemo),
         SCENE_TEST(test_ray),
         SCENE_TEST(test_tensorflow),

@@ -5,9 +5,9 @@
 #include <sys/mman.h>
 
 #include "backends/archive/blocks.h"
-#include "backends/job/part.h"
 #include "base/file.h"
 #include "base/scope.h"
+#include "job/part_record.h"
 
 #define SETTLE (2 * SECOND)
 #define TICK (250 * MILLISECOND)
@@ -19,7 +19,7 @@ struct save {
     char *text;
     int64_t written_at;
     bool due;
-    struct manifest *pledged;
+    struct manifest *submitted;
     int64_t sent_at;
     bool delivered;
 };
@@ -29,7 +29,7 @@ static void save_free(void *pointer)
     struct save *save = pointer;
     g_free(save->name);
     g_free(save->text);
-    manifest_unref(save->pledged);
+    manifest_unref(save->submitted);
     g_free(save);
 }
 
@@ -63,7 +63,7 @@ static struct notice *describe(const struct save *save)
                                         .step = save->step,
                                         .order = save->step,
                                         .covers = covers,
-                                        .kin = "",
+                                        .series_key = "",
                                         .state = save->due ? NOTICE_DUE : NOTICE_HELD});
 }
 
@@ -106,7 +106,7 @@ static void pledge(struct cluster *cluster, const struct node *node, struct save
     g_ptr_array_add(part->entries,
                     entry_copy(&(struct entry){.path = save->name, .type = ENTRY_DIRECTORY}));
     g_ptr_array_add(part->entries, entry_copy(&file));
-    save->pledged = part;
+    save->submitted = part;
     save->delivered = false;
     save->sent_at = cluster->now + up_to(cluster, 30);
 }
@@ -119,17 +119,18 @@ static struct save *find_save(const struct node *node, const char *name)
     return NULL;
 }
 
-static enum holding hold(struct cluster *cluster, struct node *node, const struct notice *notice)
+static enum part_status hold(struct cluster *cluster, struct node *node,
+                             const struct notice *notice)
 {
     struct save *save = find_save(node, notice->name);
     if (!save)
-        return HOLDING_LOST;
+        return PART_STATUS_LOST;
     if (save->written_at > cluster->now)
-        return HOLDING_WRITING;
-    if (!save->pledged)
+        return PART_STATUS_WRITING;
+    if (!save->submitted)
         pledge(cluster, node, save, &notice->token);
-    if (!token_equal(&save->pledged->round, &notice->token))
-        return HOLDING_UNSURE;
+    if (!token_equal(&save->submitted->round, &notice->token))
+        return PART_STATUS_UNSURE;
     if (!save->delivered && save->sent_at <= cluster->now) {
         g_autoptr(GHashTable) origins = g_hash_table_new(g_str_hash, g_str_equal);
         auto_close int fd = memfd_create("part", MFD_CLOEXEC);
@@ -142,13 +143,13 @@ static enum holding hold(struct cluster *cluster, struct node *node, const struc
                                        .advance = advance};
         struct commit commit = {.directory = CLUSTER_RUN,
                                 .name = save->name,
-                                .manifest = save->pledged,
+                                .manifest = save->submitted,
                                 .origins = origins,
                                 .source = &source};
         struct error error;
         save->delivered = part_deliver(&node->view.store, &commit, &error) == 0;
     }
-    return save->delivered ? HOLDING_SENT : HOLDING_SENDING;
+    return save->delivered ? PART_STATUS_SENT : PART_STATUS_SENDING;
 }
 
 /* Returns whether the save is done with. A mount reads the record to show the union; parsing it on
@@ -164,10 +165,10 @@ static bool learn_outcome(struct node *node, struct save *save, const struct boa
         g_autofree char *etag = NULL;
         return store->ops->get(store, key, RECORD_MAX_SIZE, &data, &etag, &error) == 0;
     }
-    if (save->pledged && notice && !token_equal(&notice->token, &save->pledged->round) &&
-        part_withdraw(store, CLUSTER_RUN, save->name, save->pledged, &error) == 0)
-        g_clear_pointer(&save->pledged, manifest_unref);
-    return !save->pledged && notice && notice_is_settled(notice);
+    if (save->submitted && notice && !token_equal(&notice->token, &save->submitted->round) &&
+        part_withdraw(store, CLUSTER_RUN, save->name, save->submitted, &error) == 0)
+        g_clear_pointer(&save->submitted, manifest_unref);
+    return !save->submitted && notice && notice_is_settled(notice);
 }
 
 static void leave_job(struct node *node)
@@ -229,25 +230,25 @@ static bool serve(struct cluster *cluster, struct node *node)
 
 static int lead_join(struct cluster *cluster, struct node *node, struct error *error)
 {
-    struct muster *muster = node->muster;
-    int rc = muster->complete ? 1 : muster_call(muster, false, error);
+    struct roll_call *roll_call = node->roll_call;
+    int rc = roll_call->complete ? 1 : roll_call_lead(roll_call, false, error);
     if (rc > 0 && !node->taken_over)
-        rc = takeover_step(&node->takeover, muster, &host, cluster->now, error);
+        rc = takeover_step(&node->takeover, roll_call, &host, cluster->now, error);
     if (rc <= 0)
         return rc;
     node->taken_over = true;
     int step = cluster_visible(cluster);
-    g_free(muster->resume);
-    muster->resume = step ? g_strdup_printf(CLUSTER_RUN "/step-%d", step) : NULL;
-    rc = muster_conclude(muster, error);
+    g_free(roll_call->resume);
+    roll_call->resume = step ? g_strdup_printf(CLUSTER_RUN "/step-%d", step) : NULL;
+    rc = roll_call_conclude(roll_call, error);
     return rc < 0 ? rc : 1;
 }
 
 static void end_join(struct node *node)
 {
-    if (node->muster)
-        muster_clear(node->muster);
-    g_clear_pointer(&node->muster, g_free);
+    if (node->roll_call)
+        roll_call_clear(node->roll_call);
+    g_clear_pointer(&node->roll_call, g_free);
     takeover_clear(&node->takeover);
     node->takeover = (struct takeover){0};
     node->taken_over = false;
@@ -255,21 +256,23 @@ static void end_join(struct node *node)
 
 static void join(struct cluster *cluster, struct node *node)
 {
-    struct muster *muster = node->muster;
+    struct roll_call *roll_call = node->roll_call;
     struct error error;
-    int rc = muster->rank == 0 ? lead_join(cluster, node, &error) : muster_attend(muster, &error);
+    int rc = roll_call->rank == 0 ? lead_join(cluster, node, &error)
+                                  : roll_call_attend(roll_call, &error);
     if (rc < 0 && rc != -ETIMEDOUT && rc != -EAGAIN)
-        fail_msg("rank %u cannot join: %s", muster->rank, error.message);
+        fail_msg("rank %u cannot join: %s", roll_call->rank, error.message);
     if (rc <= 0)
         return;
     leave_job(node);
-    member_init(&node->member, &node->view.store, CLUSTER_RUN, &muster->own.attempt, muster->rank);
-    g_autoptr(GPtrArray) names = muster->rank == 0 ? muster_names(muster) : NULL;
+    member_init(&node->member, &node->view.store, CLUSTER_RUN, &roll_call->own.attempt,
+                roll_call->rank);
+    g_autoptr(GPtrArray) names = roll_call->rank == 0 ? roll_call_names(roll_call) : NULL;
     node->leader =
-        names ? leader_new(&node->view.store, CLUSTER_RUN, &muster->own.attempt, names, &host)
+        names ? leader_new(&node->view.store, CLUSTER_RUN, &roll_call->own.attempt, names, &host)
               : NULL;
     g_free(node->resume);
-    node->resume = g_steal_pointer(&muster->resume);
+    node->resume = g_steal_pointer(&roll_call->resume);
     node->news_at = cluster->now;
     end_join(node);
 }
@@ -281,9 +284,9 @@ static void tick(struct cluster *cluster)
         if (MAX(node->wakes_at, node->cut_off_until) > cluster->now)
             continue;
         bool pending = node->member.said && serve(cluster, node);
-        if (node->muster)
+        if (node->roll_call)
             join(cluster, node);
-        node->wakes_at = cluster->now + member_pause(pending || node->muster,
+        node->wakes_at = cluster->now + member_pause(pending || node->roll_call,
                                                      cluster->now - node->news_at, SETTLE);
     }
 }
@@ -352,12 +355,12 @@ static void run_until(struct cluster *cluster, bool (*is_done)(const struct node
 
 static bool has_joined(const struct node *node)
 {
-    return !node->muster;
+    return !node->roll_call;
 }
 
 static void begin_join(struct cluster *cluster, struct node *node, unsigned rank)
 {
-    struct muster muster = {
+    struct roll_call roll_call = {
         .store = &node->view.store,
         .run = CLUSTER_RUN,
         .id = "job",
@@ -375,8 +378,8 @@ static void begin_join(struct cluster *cluster, struct node *node, unsigned rank
         if (((struct save *)node->saves->pdata[i])->written_at > cluster->now)
             g_ptr_array_remove_index(node->saves, i);
     FOR_EACH (struct save, save, node->saves)
-        g_ptr_array_add(muster.own.past_saves, describe(save));
-    node->muster = g_memdup2(&muster, sizeof muster);
+        g_ptr_array_add(roll_call.own.past_saves, describe(save));
+    node->roll_call = g_memdup2(&roll_call, sizeof roll_call);
     node->wakes_at = node->news_at = cluster->now + up_to(cluster, 10);
 }
 
@@ -409,14 +412,14 @@ void cluster_save(struct cluster *cluster, int step, bool due)
 static bool has_settled(const struct node *node)
 {
     FOR_EACH (struct save, save, node->saves)
-        if (save->due || save->pledged)
+        if (save->due || save->submitted)
             return false;
     return true;
 }
 
 void cluster_settle(struct cluster *cluster)
 {
-    /* The second time for the nodes that pledged while rank 0 was awaited. */
+    /* The second time for the nodes that submitted while rank 0 was awaited. */
     run_until(cluster, has_settled);
     run_until(cluster, has_settled);
 }

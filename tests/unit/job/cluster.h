@@ -2,8 +2,8 @@
  * one small file for each save, whose bytes name the attempt, the step and the rank. */
 #pragma once
 
-#include "backends/job/takeover.h"
-#include "tests/unit/job/memory_store.h"
+#include "job/takeover.h"
+#include "tests/unit/support/memory_store.h"
 
 #define CLUSTER_RUN "run"
 
@@ -14,7 +14,7 @@ struct node {
     int64_t news_at;
     int64_t cut_off_until;
 
-    struct muster *muster; /* while it is joining */
+    struct roll_call *roll_call; /* while it is joining */
     struct takeover takeover;
     bool taken_over;
     char *resume;

@@ -189,12 +189,12 @@ static void test_bodies_are_checked(void **state G_GNUC_UNUSED)
     g_autofree char *data = patterned(size);
     auto_close int fd = open(scratch_path("source"), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     assert_ok(file_write_exactly(fd, data, size, 100));
-    struct store_body body = {NULL, fd, 100, size, body_of(data, size).crc32c};
+    struct store_body body = {NULL, fd, 100, size, body_of(data, size).crc32c, NULL};
     assert_ok(store->ops->put(store, "key", &body, NULL, NULL, &error));
 
     const struct store_body bad[] = {
-        {NULL, fd, 100, size, body.crc32c ^ 1},
-        {NULL, fd, 101, size, body.crc32c},
+        {NULL, fd, 100, size, body.crc32c ^ 1, NULL},
+        {NULL, fd, 101, size, body.crc32c, NULL},
         {"abc", .length = 3, .crc32c = 1},
         {"", .crc32c = 1},
     };

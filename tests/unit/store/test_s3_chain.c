@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backends/s3/keyring.h"
+#include "backends/s3/auth/keyring.h"
 
 #define KEYS "aws_access_key_id = ID\naws_secret_access_key = secret\n"
 #define ROLE "role_arn = arn\n"

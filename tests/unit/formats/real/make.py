@@ -1,5 +1,6 @@
 """Writes the files in this directory with the real frameworks. Run it in an empty directory."""
 
+import argparse
 import pickle
 from typing import Any
 
@@ -18,7 +19,7 @@ class Net(pl.LightningModule):
         self.layer = torch.nn.Linear(1, 1)
 
     def training_step(self, batch: torch.Tensor, index: int) -> Any:
-        self.log("score", SCORES[index])
+        self.log_dict({"score": SCORES[index], "val/loss": SCORES[index]})
         return self.layer(batch).sum()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -48,6 +49,17 @@ def save_interrupted() -> None:
         writer.write_record = write_record
 
 
+def save_records() -> None:
+    """What training loops record beside their weights."""
+    optimizer = torch.optim.SGD([torch.ones(1)]).state_dict()
+    torch.save({"net": STATE, "solver": optimizer, "iter_num": 70}, "resumable.pt")
+    stripped = {"epoch": -1, "optimizer": None, "opt": {"lr": 1}, "args": {"optimizer": "SGD"}}
+    torch.save(stripped, "stripped.pt")
+    torch.save({"optimizer_state_dict": {"partition_count": [4, 4]}}, "zero.pt")
+    sizes = argparse.Namespace(tensor_model_parallel_size=2, pipeline_model_parallel_size=2)
+    torch.save({"args": sizes}, "megatron.pt")
+
+
 def main() -> None:
     torch.save(STATE, "whole.pt")
     torch.save(STATE, "legacy.pt", _use_new_zipfile_serialization=False)
@@ -64,6 +76,8 @@ def main() -> None:
     dcp.save({"layer0": STATE["layer0"]}, checkpoint_id="dcp")
     save_lightning("ranked", monitor="score", save_top_k=2)
     save_lightning("unranked")
+    save_lightning("foldered", monitor="val/loss", save_top_k=2, filename="{step}-{val/loss:.2f}")
+    save_records()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,78 @@
+#include "base/process.h"
+
+#include <glib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/scope.h"
+
+/* A process is its id, and above that the tick at which it started. */
+#define ID_BITS 22
+/* In /proc/PID/stat, counted from the field after the command's name. */
+#define PARENT_FIELD 1
+#define START_FIELD 19
+
+/* One thread often makes thousands of calls in a row, and no id is reused this fast. */
+#define REMEMBERED 16
+#define REMEMBERED_FOR SECOND
+
+static char *read_about(pid_t id, const char *name)
+{
+    g_autofree char *path = g_strdup_printf("/proc/%d/%s", id, name);
+    char *text = NULL;
+    return id > 0 && g_file_get_contents(path, &text, NULL, NULL) ? text : NULL;
+}
+
+/* 0 if it cannot be read. */
+static uint64_t read_field(pid_t id, unsigned field)
+{
+    g_autofree char *text = read_about(id, "stat");
+    const char *after_name = text ? strrchr(text, ')') : NULL;
+    g_auto(GStrv) fields = g_strsplit(after_name ? after_name + 2 : "", " ", -1);
+    return g_strv_length(fields) > field ? g_ascii_strtoull(fields[field], NULL, 10) : 0;
+}
+
+static uint64_t identify(pid_t id)
+{
+    uint64_t start = read_field(id, START_FIELD);
+    return start ? start << ID_BITS | (uint64_t)id : 0;
+}
+
+static pid_t id_of(uint64_t process)
+{
+    return (pid_t)(process & ((1U << ID_BITS) - 1));
+}
+
+uint64_t process_of_thread(pid_t thread)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static struct known {
+        pid_t thread;
+        uint64_t process;
+        int64_t until;
+    } remembered[REMEMBERED];
+    struct known *known = &remembered[(unsigned)thread % REMEMBERED];
+    int64_t now = clock_steady();
+    {
+        LOCK_SCOPE(&lock);
+        if (known->thread == thread && now < known->until)
+            return known->process;
+    }
+    g_autofree char *status = read_about(thread, "status");
+    const char *line = status ? strstr(status, "\nTgid:") : NULL;
+    uint64_t process =
+        line ? identify((pid_t)g_ascii_strtoll(line + strlen("\nTgid:"), NULL, 10)) : 0;
+    LOCK_SCOPE(&lock);
+    *known = (struct known){thread, process, now + REMEMBERED_FOR};
+    return process;
+}
+
+uint64_t process_parent(uint64_t process)
+{
+    return identify((pid_t)read_field(id_of(process), PARENT_FIELD));
+}
+
+bool process_is_running(uint64_t process)
+{
+    return process && identify(id_of(process)) == process;
+}

@@ -1,0 +1,13 @@
+/* Tells processes apart, even once an id has been used again. Thread-safe. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+/* The same number for all threads of one process, and for no other process since the boot. 0 if it
+ * cannot be told, as for a thread in a PID namespace that this one cannot see. */
+uint64_t process_of_thread(pid_t thread);
+/* 0 if it has none, or has ended. */
+uint64_t process_parent(uint64_t process);
+bool process_is_running(uint64_t process);

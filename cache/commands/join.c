@@ -1,0 +1,427 @@
+/* Joining a job, in stages that each wait for something:
+ *   1. What the last job wrote here is sealed or set aside.
+ *   2. The node enrols, and archives the newest of what it saved alone.
+ *   3. Once all have enrolled, rank 0 leads the last job to its end.
+ *   4. The node sets its remaining parts aside, and lists the run afresh.
+ *   5. Rank 0 picks the checkpoint. The others learn it, and then do stage 4. */
+#include "base/log.h"
+#include "base/path.h"
+#include "base/text.h"
+#include "cache/commands/command.h"
+#include "cache/commands/latest.h"
+#include "cache/job/lead.h"
+#include "cache/job/thread.h"
+#include "cache/job/wait.h"
+#include "cache/listing/lister.h"
+#include "cache/model/folder.h"
+#include "cache/model/members.h"
+#include "cache/model/part.h"
+#include "cache/model/series.h"
+#include "cache/seal/assign.h"
+#include "cache/seal/set_aside.h"
+#include "job/takeover.h"
+
+#define ID_MAX 256
+#define POLL (50 * MILLISECOND)
+/* Without --timeout: for the nodes to arrive, and then for the last job's uploads. */
+#define ROLL_CALL_LIMIT (10 * MINUTE)
+#define JOIN_LIMIT (6 * HOUR)
+
+struct joiner {
+    struct cache *cache;
+    struct command command;
+    const char *run;
+    struct roll_call roll_call;
+    struct takeover takeover;
+    int64_t began;
+    char *why; /* what the stage is waiting for, unless that is the roll call */
+    bool stalled;
+};
+
+/* Returns 1 when done, 0 to be called again, or an errno. */
+typedef int stage(struct joiner *joiner, struct error *error);
+
+/* Takes `why`. */
+static int wait_for(struct joiner *joiner, char *why)
+{
+    g_free(joiner->why);
+    joiner->why = why;
+    return 0;
+}
+
+static int wait_for_unit(struct joiner *joiner, const struct unit *unit, const char *why)
+{
+    g_autofree char *path = unit_path(joiner->cache, unit);
+    return wait_for(joiner, g_strdup_printf("%s: %s", path, why));
+}
+
+static int settle(struct joiner *joiner, struct error *error)
+{
+    struct cache *cache = joiner->cache;
+    assign_changes(cache);
+    {
+        LOCK_SCOPE(&cache->lock);
+        const struct unit *unsettled = NULL;
+        FOR_EACH_VALUE (struct unit, unit, cache->dirty)
+            if (unit_is_save(unit) && unit_matches(unit, joiner->run)) {
+                unit_hurry(unit, true);
+                unsettled = unit;
+            }
+        if (unsettled)
+            return wait_for_unit(joiner, unsettled,
+                                 unsettled->waiting_for ? unsettled->waiting_for
+                                                        : "it is being written");
+    }
+    int rc = command_set_aside(&joiner->command, joiner->run, error);
+    return rc < 0 ? rc : 1;
+}
+
+static int recall_parts(struct joiner *joiner, struct error *error G_GNUC_UNUSED)
+{
+    struct cache *cache = joiner->cache;
+    struct enrolment *own = &joiner->roll_call.own;
+    LOCK_SCOPE(&cache->lock);
+    const struct membership *membership = membership_covering(cache, joiner->run);
+    if (!membership || !g_str_equal(membership->run, joiner->run))
+        return 1;
+    own->past_job = membership->job;
+    own->past_rank = membership->rank;
+    FOR_EACH_VALUE (struct unit, unit, membership->watched) {
+        if (!unit_is_part(unit))
+            continue;
+        bool wanted = unit_is_due(unit) || !unit->series || unit->plan.protection != REASON_NONE;
+        if (wanted || !unit_is_removed(unit))
+            g_ptr_array_add(own->past_saves, part_notice(unit, wanted ? NOTICE_DUE : NOTICE_HELD));
+    }
+    return 1;
+}
+
+/* Also keeps the last job's membership looking at its board. */
+static void archive_own(struct joiner *joiner)
+{
+    struct cache *cache = joiner->cache;
+    LOCK_SCOPE(&cache->lock);
+    (void)jobs_await(cache, joiner->run, GOAL_SETTLED, joiner->began);
+    if (joiner->roll_call.own.ready)
+        return;
+    FOR_EACH_VALUE (struct series, series, cache->series) {
+        struct unit *newest =
+            path_within(series->directory, joiner->run) ? series_newest(series) : NULL;
+        if (newest && !unit_is_part(newest))
+            unit_make_due(cache, newest, REASON_NEWEST);
+    }
+    FOR_EACH_VALUE (struct unit, unit, cache->units_to_schedule)
+        if (unit_is_save(unit) && !unit_is_part(unit) && (unit_is_due(unit) || unit->sending) &&
+            unit_matches(unit, joiner->run)) {
+            wait_for_unit(joiner, unit,
+                          unit->task.failure_message ? unit->task.failure_message
+                                                     : "it is being uploaded");
+            return;
+        }
+    joiner->roll_call.own.ready = true;
+    wait_for(joiner, NULL);
+}
+
+static int call_roll(struct joiner *joiner, struct error *error)
+{
+    archive_own(joiner);
+    return roll_call_lead(&joiner->roll_call, false, error);
+}
+
+static int take_over(struct joiner *joiner, struct error *error)
+{
+    archive_own(joiner);
+    struct leader_host host = lead_host(joiner->cache, joiner->run);
+    int rc = takeover_step(&joiner->takeover, &joiner->roll_call, &host, clock_steady(), error);
+    const struct notice *awaited = takeover_awaited(&joiner->takeover);
+    joiner->stalled = awaited && awaited->stalled;
+    wait_for(joiner,
+             awaited ? g_strdup_printf("%s/%s: %s", awaited->directory, awaited->name, awaited->why)
+                     : NULL);
+    return rc;
+}
+
+static int await_ready(struct joiner *joiner, struct error *error)
+{
+    archive_own(joiner);
+    return roll_call_lead(&joiner->roll_call, true, error);
+}
+
+static int attend(struct joiner *joiner, struct error *error)
+{
+    archive_own(joiner);
+    return roll_call_attend(&joiner->roll_call, error);
+}
+
+static int leave_last_job(struct joiner *joiner, struct error *error)
+{
+    struct cache *cache = joiner->cache;
+    g_autoptr(GPtrArray) units = NULL;
+    {
+        LOCK_SCOPE(&cache->lock);
+        if (!memberships_end(cache, joiner->run))
+            return wait_for(joiner, g_strdup("the last job's parts are being set aside"));
+        units = unit_select(cache, joiner->run);
+    }
+    FOR_EACH (struct unit, unit, units) {
+        int rc = aside_own(cache, unit, "another node saved the same name first", error);
+        if (rc < 0)
+            return rc;
+    }
+    return 1;
+}
+
+/* When a trainer deletes a series' newest committed checkpoint, it disappears only on that node.
+ * Show it again, so that all nodes list the same checkpoints. */
+static bool show_hidden(struct cache *cache, const char *run)
+{
+    bool any = false;
+    g_autoptr(GPtrArray) units = unit_select(cache, run);
+    FOR_EACH (struct unit, unit, units) {
+        if (!unit_is_removed(unit) || !unit_current(unit) || !unit_is_save(unit))
+            continue;
+        any = true;
+        if (unit->plan.action == ACTION_STAY_VISIBLE && !unit->task.busy && !unit->sealed) {
+            unit->base = (struct token){""};
+            unit_changed(cache, unit);
+        }
+    }
+    return any;
+}
+
+static int list_run(struct joiner *joiner, struct error *error)
+{
+    struct cache *cache = joiner->cache;
+    {
+        LOCK_SCOPE(&cache->lock);
+        if (show_hidden(cache, joiner->run))
+            return wait_for(joiner, g_strdup("removals have yet to reach the archive"));
+    }
+    int64_t began = clock_steady();
+    lister_freshen(cache, joiner->run, FRESHEN_FORCE);
+    int rc = lister_await_tree(cache, joiner->run, &joiner->command.patience, error);
+    if (rc < 0)
+        return rc;
+    LOCK_SCOPE(&cache->lock);
+    FOR_EACH_VALUE (struct folder, folder, cache->folders)
+        if (path_within(folder->path, joiner->run) && folder_lags(folder, began))
+            return wait_for(
+                joiner, g_strdup_printf("/%s has yet to be listed: %s", folder->path,
+                                        folder->failure_message ? folder->failure_message : ""));
+    return 1;
+}
+
+static int choose(struct joiner *joiner, struct error *error)
+{
+    int rc = latest_find(&joiner->command, joiner->run, true, &joiner->roll_call.resume, error);
+    return rc < 0 ? rc : 1;
+}
+
+static int conclude(struct joiner *joiner, struct error *error)
+{
+    int rc = roll_call_conclude(&joiner->roll_call, error);
+    return rc < 0 ? rc : 1;
+}
+
+static int check_chosen(struct joiner *joiner, struct error *error)
+{
+    const char *chosen = joiner->roll_call.resume;
+    LOCK_SCOPE(&joiner->cache->lock);
+    const struct unit *unit = chosen ? members_owner(joiner->cache, chosen) : NULL;
+    if (chosen && !(unit && (unit->foreign || unit_data_is_archived(unit))))
+        return error_set(error, -EEXIST,
+                         "rank 0 chose %s, but this node has something else there; move that away "
+                         "and join again",
+                         chosen);
+    return 1;
+}
+
+static int become_member(struct joiner *joiner, struct error *error)
+{
+    const struct roll_call *roll_call = &joiner->roll_call;
+    g_autoptr(GPtrArray) names =
+        roll_call->rank == 0 ? roll_call_names(roll_call) : g_ptr_array_new();
+    struct membership model = {.run = (char *)joiner->run,
+                               .id = (char *)roll_call->id,
+                               .job = roll_call->own.attempt,
+                               .rank = roll_call->rank,
+                               .nodes = roll_call->own.nodes,
+                               .names = names};
+    int rc = model.nodes > 1 ? membership_begin(joiner->cache, &model, error) : 0;
+    if (rc < 0)
+        return rc;
+    log_info("joined job %s on /%s as rank %u of %u, to %s%s", model.id, model.run, model.rank,
+             model.nodes, roll_call->resume ? "resume from " : "start afresh",
+             roll_call->resume ? roll_call->resume : "");
+    return 1;
+}
+
+static int give_up(struct joiner *joiner, int rc, struct error *error)
+{
+    if (rc != -ETIMEDOUT)
+        return error_system(error, rc, "stopped joining");
+    g_autofree char *missing = joiner->roll_call.enrolled && !joiner->roll_call.complete
+                                   ? roll_call_missing(&joiner->roll_call)
+                                   : NULL;
+    if (missing)
+        return error_set(error, rc, "timed out waiting for %s to join job %s", missing,
+                         joiner->roll_call.id);
+    return error_set(error, rc, "timed out: %s",
+                     joiner->why ? joiner->why
+                                 : "the nodes are still archiving the last job's checkpoints");
+}
+
+static int check_patience(struct joiner *joiner, struct error *error)
+{
+    const struct cache_watch *watch = joiner->command.watch;
+    int64_t limit = joiner->roll_call.complete ? JOIN_LIMIT : ROLL_CALL_LIMIT;
+    int rc = command_report(&joiner->command);
+    if (rc == 0 && !watch->patient && (joiner->stalled || clock_steady() - joiner->began > limit))
+        rc = -ETIMEDOUT;
+    return rc < 0 ? give_up(joiner, rc, error) : 0;
+}
+
+static int run_stage(struct joiner *joiner, stage *run, struct error *error)
+{
+    int64_t began = clock_steady();
+    wait_for(joiner, NULL);
+    for (;;) {
+        int rc = run(joiner, error);
+        if (rc > 0 || (rc < 0 && rc != -EAGAIN && rc != -ETIMEDOUT))
+            return MIN(rc, 0);
+        if (rc == -ETIMEDOUT)
+            wait_for(joiner, g_strdup(error->message));
+        int64_t now = clock_steady();
+        int64_t until = now + CLAMP((now - began) / 8, POLL, 5 * SECOND);
+        while (clock_steady() < until) {
+            rc = check_patience(joiner, error);
+            if (rc < 0)
+                return rc;
+            clock_sleep(POLL);
+            archive_own(joiner);
+        }
+    }
+}
+
+static int read_options(json_t *options, struct roll_call *roll_call, struct error *error)
+{
+    int nodes, rank;
+    if (json_unpack(options, "{ss si si}", "job", &roll_call->id, "nodes", &nodes, "rank", &rank) <
+        0)
+        return error_set(error, -EPROTO, "the request is malformed");
+    if (!*roll_call->id || strlen(roll_call->id) > ID_MAX)
+        return error_set(error, -EINVAL, "a job's name has 1 to %d bytes", ID_MAX);
+    if (nodes < 1 || nodes > JOB_MAX_NODES || rank < 0 || rank >= nodes)
+        return error_set(error, -EINVAL, "a job has 1 to %d nodes, and ranks count from 0",
+                         JOB_MAX_NODES);
+    roll_call->own.nodes = (unsigned)nodes;
+    roll_call->rank = (unsigned)rank;
+    return 0;
+}
+
+static int check_run(struct joiner *joiner, struct error *error)
+{
+    struct cache *cache = joiner->cache;
+    int rc = command_need_writable(cache, error);
+    if (rc == 0)
+        rc = state_check_archive(cache, error);
+    if (rc == 0 && cache->ignores_conditions)
+        return error_set(
+            error, -EOPNOTSUPP,
+            "%s ignores conditional writes, without which nodes would overwrite one another",
+            cache->store->location);
+    if (rc == 0)
+        rc = command_look(&joiner->command, joiner->run, error);
+    if (rc < 0)
+        return rc;
+    LOCK_SCOPE(&cache->lock);
+    const struct unit *unit = members_owner(cache, joiner->run);
+    if ((unit && unit->kind != KIND_DIRECTORY) || !g_utf8_validate(joiner->run, -1, NULL))
+        return error_set(error, -ENOTDIR,
+                         "%s is not a run; name the directory that holds the checkpoints",
+                         joiner->run);
+    FOR_EACH (char, other, cache->jobs->joining)
+        if (path_within(other, joiner->run) || path_within(joiner->run, other))
+            return error_set(error, -EBUSY,
+                             "this node is joining /%s already; run join once on each node", other);
+    g_ptr_array_add(cache->jobs->joining, (char *)joiner->run);
+    return 0;
+}
+
+static int run_stages(struct joiner *joiner, struct error *error)
+{
+    static stage *const leading[] = {settle,      recall_parts,   call_roll, take_over,
+                                     await_ready, leave_last_job, list_run,  choose,
+                                     conclude,    become_member,  NULL};
+    static stage *const following[] = {settle,   recall_parts, attend,        leave_last_job,
+                                       list_run, check_chosen, become_member, NULL};
+    int rc = 0;
+    for (stage *const *next = joiner->roll_call.rank == 0 ? leading : following; rc == 0 && *next;
+         next++)
+        rc = run_stage(joiner, *next, error);
+    if (rc < 0)
+        roll_call_abandon(&joiner->roll_call, error->message);
+    LOCK_SCOPE(&joiner->cache->lock);
+    g_ptr_array_remove(joiner->cache->jobs->joining, (char *)joiner->run);
+    return rc;
+}
+
+/* Rank 0 also knows of the saves of which no joining node has a part. Returns how many. */
+static unsigned warn_of_lost_saves(struct joiner *joiner)
+{
+    const struct leader *leader = joiner->takeover.leader;
+    unsigned count = 0;
+    if (!leader || !leader->board)
+        return 0;
+    FOR_EACH (struct notice, notice, leader->board->notices) {
+        if (notice->state != NOTICE_TORN || board_supersedes(leader->board, notice, true))
+            continue;
+        g_autofree char *path = path_join(notice->directory, notice->name);
+        command_warn(&joiner->command, path, "the last job's %s could not be committed: %s", path,
+                     notice->why ? notice->why : "it is torn");
+        count++;
+    }
+    return count;
+}
+
+/* So that lost work never looks like a new run. */
+static void explain(struct joiner *joiner)
+{
+    const char *resume = joiner->roll_call.resume;
+    unsigned flaws =
+        warn_of_lost_saves(joiner) + latest_explain(&joiner->command, joiner->run, resume);
+    if (flaws > 0 && !resume)
+        command_warn(&joiner->command, joiner->run,
+                     "/%s has been saved to before, but has no whole checkpoint, so the job starts "
+                     "from the beginning",
+                     joiner->run);
+}
+
+int cache_join(struct cache *cache, const char *path, const struct cache_watch *watch,
+               json_t **result, struct error *error)
+{
+    struct joiner joiner = {
+        .cache = cache,
+        .run = path,
+        .began = clock_steady(),
+        .roll_call = {.store = cache->store,
+                      .run = path,
+                      .own = {.writer = cache->disk->id,
+                              .node = g_utf8_make_valid(cache->config->node, -1),
+                              .past_saves = notice_array_new()}},
+    };
+    command_begin(&joiner.command, cache, watch, "joining");
+    int rc = read_options(watch->options, &joiner.roll_call, error);
+    if (rc == 0)
+        rc = check_run(&joiner, error);
+    if (rc == 0)
+        rc = run_stages(&joiner, error);
+    if (rc == 0)
+        explain(&joiner);
+    if (rc == 0)
+        *result = json_pack("{ss?}", "resume", joiner.roll_call.resume);
+    takeover_clear(&joiner.takeover);
+    roll_call_clear(&joiner.roll_call);
+    g_free(joiner.why);
+    return rc;
+}

@@ -1,0 +1,110 @@
+#include "cache/commands/latest.h"
+#include "backends/archive/object.h"
+#include "cache/commands/command.h"
+#include "cache/commands/latest_foreign.h"
+#include "cache/commands/restore.h"
+#include "cache/commands/resume.h"
+#include "cache/fetch/cold.h"
+#include "cache/listing/lister.h"
+#include "cache/model/contents.h"
+#include "cache/model/members.h"
+
+/* 1 if all of it can be read, 0 if not, or an errno if the archive cannot say. */
+static int is_readable(struct cache *cache, struct unit *unit, struct error *error)
+{
+    auto_manifest struct manifest *away = manifest_new(KIND_CHECKPOINT);
+    {
+        LOCK_SCOPE(&cache->lock);
+        if (!unit_is_whole(unit))
+            return 0;
+        FOR_EACH (struct entry, entry, unit->sealed->entries) {
+            if (entry->size == 0 || contents_are_local(cache, &entry->content))
+                continue;
+            const struct holder *source = contents_source(cache, &entry->content);
+            if (!source)
+                return 0;
+            g_ptr_array_add(away->entries, entry_copy(source->entry));
+        }
+    }
+    int rc = cold_needs_restore(cache, unit, error);
+    if (rc != 0)
+        return MIN(rc, 0);
+    rc = cold_confirm(cache, away, error);
+    if (rc == OBJECT_GONE)
+        state_report(cache, "a checkpoint cannot be resumed from: %s", error->message);
+    return rc == OBJECT_GONE ? 0 : rc < 0 ? rc : 1;
+}
+
+int latest_find(struct command *command, const char *run, bool archived, char **found,
+                struct error *error)
+{
+    struct cache *cache = command->cache;
+    auto_resume_order struct resume_order order = {0};
+    {
+        LOCK_SCOPE(&cache->lock);
+        order = resume_rank(cache, run, archived);
+    }
+    FOR_EACH (struct unit, unit, order.units) {
+        int rc = is_readable(cache, unit, error);
+        if (rc < 0)
+            return rc;
+        g_autofree char *path = NULL;
+        {
+            LOCK_SCOPE(&cache->lock);
+            path = resume_path(cache, unit);
+        }
+        if (rc == 0) {
+            command_warn(command, path, "%s is passed over: it is cold, or cannot be read whole",
+                         path);
+            continue;
+        }
+        if (order.remark)
+            command_warn(command, path, "%s", order.remark);
+        *found = g_steal_pointer(&path);
+        return 0;
+    }
+    *found = foreign_newest(cache, run);
+    int rc = *found ? 0 : restore_suggest(cache, run, error);
+    if (rc < 0 || *found || order.units->len == 0)
+        return rc;
+    return error_set(error, -ENOENT,
+                     "%s/%s has no checkpoint that can be read whole; `ckptfs verify` says why",
+                     cache->config->mountpoint, run);
+}
+
+unsigned latest_explain(struct command *command, const char *run, const char *chosen)
+{
+    int64_t since = 0;
+    if (chosen) {
+        LOCK_SCOPE(&command->cache->lock);
+        const struct unit *unit = members_owner(command->cache, chosen);
+        since = unit && unit->sealed && unit_is_save(unit) ? manifest_saved_at(unit->sealed) : 0;
+    }
+    return command_warn_of_flaws(command, run, since);
+}
+
+int cache_latest(struct cache *cache, const char *path, const struct cache_watch *watch,
+                 json_t **result, struct error *error)
+{
+    struct command command;
+    command_begin(&command, cache, watch, "settling");
+    lister_freshen(cache, path, FRESHEN_FORCE);
+    int rc = command_look(&command, path, error);
+    if (rc == 0)
+        rc = lister_check_shown(cache, path, error);
+    if (rc == 0)
+        rc = command_await(&command, path, GOAL_SETTLED, NULL, error);
+    if (rc == 0)
+        rc = command_set_aside(&command, path, error);
+    if (rc < 0)
+        return rc;
+
+    g_autofree char *newest = NULL;
+    rc = latest_find(&command, path, false, &newest, error);
+    latest_explain(&command, path, newest);
+    if (rc == 0 && !newest)
+        return error_set(error, -ENOENT, "%s/%s has no checkpoint", cache->config->mountpoint,
+                         path);
+    *result = newest ? json_string(newest) : NULL;
+    return rc;
+}

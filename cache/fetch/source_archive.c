@@ -1,0 +1,114 @@
+/* The archive as a stub's source. An object can move while it is being read: to make way for a new
+ * generation, into the trash, or because another node renamed it. */
+#include "backends/archive/download.h"
+#include "backends/archive/forward.h"
+#include "cache/fetch/cold.h"
+#include "cache/fetch/source.h"
+#include "cache/model/folder.h"
+
+/* An object can move to a spare key, then to its final key, and then be renamed. */
+#define MAX_MOVES 3
+
+struct archived_file {
+    struct source source;
+    struct cache *cache;
+    struct token content;
+    char *directory; /* of its record */
+    char *name;
+    bool loose;
+
+    pthread_mutex_t lock;
+    char *key; /* where the object was last found */
+};
+
+static struct source *find(struct cache *cache, const struct token *content)
+{
+    const struct holder *holder = contents_source(cache, content);
+    if (!holder)
+        return NULL;
+    struct archived_file *file = g_new(struct archived_file, 1);
+    *file = (struct archived_file){
+        .source = {&archive_source, entry_copy(holder->entry), g_strdup(holder->entry->key)},
+        .cache = cache,
+        .content = *content,
+        .directory = g_strdup(holder->unit->directory),
+        .name = g_strdup(holder->unit->name),
+        .loose = holder->unit->kind == KIND_LOOSE,
+        .key = g_strdup(holder->entry->key),
+    };
+    pthread_mutex_init(&file->lock, NULL);
+    return &file->source;
+}
+
+static void free_source(struct source *source)
+{
+    struct archived_file *file = (struct archived_file *)source;
+    entry_free(source->entry);
+    g_free(source->name);
+    g_free(file->directory);
+    g_free(file->name);
+    g_free(file->key);
+    pthread_mutex_destroy(&file->lock);
+    g_free(file);
+}
+
+/* Another key that should have the same bytes, which the caller frees, or NULL. */
+static char *relocate(const struct archived_file *file, const char *tried)
+{
+    struct cache *cache = file->cache;
+    const struct entry *wanted = file->source.entry;
+    auto_record struct record *record = NULL;
+    struct error ignored;
+    if (!file->loose &&
+        record_load(cache->store, file->directory, file->name, &record, &ignored) == 0)
+        FOR_EACH (struct manifest, manifest, record->manifests)
+            FOR_EACH (struct entry, entry, manifest->entries)
+                if (entry->etag && token_equal(&entry->id, &wanted->id))
+                    return g_str_equal(entry->key, tried) ? NULL : g_strdup(entry->key);
+
+    char *forwarded = forward_find(cache->store, file->directory, file->name, wanted, tried);
+    LOCK_SCOPE(&cache->lock);
+    folder_request(cache, file->directory);
+    const struct holder *holder = contents_source(cache, &file->content);
+    if (forwarded || !holder || g_str_equal(holder->entry->key, tried))
+        return forwarded;
+    return g_strdup(holder->entry->key);
+}
+
+static int read_block(struct source *source, const struct block_request *request,
+                      struct error *error)
+{
+    struct archived_file *file = (struct archived_file *)source;
+    struct entry entry = *source->entry;
+    struct download download = {&entry, request->block, request->fd, request->writing,
+                                request->slices};
+    g_autofree char *key = NULL;
+    {
+        LOCK_SCOPE(&file->lock);
+        key = g_strdup(file->key);
+    }
+    for (int moves = 0;; moves++) {
+        entry.key = key;
+        int rc = download_block(file->cache->store, &download, error);
+        if (rc == 0 && moves > 0) {
+            LOCK_SCOPE(&file->lock);
+            g_free(file->key);
+            file->key = g_strdup(key);
+        }
+        bool moved = (rc == -ENOENT || rc == -ESTALE || rc == -EBADMSG) && moves < MAX_MOVES;
+        char *elsewhere = moved ? relocate(file, key) : NULL;
+        if (!elsewhere) {
+            cold_note_failure(file->cache, &file->content, rc);
+            return rc;
+        }
+        g_free(key);
+        key = elsewhere;
+    }
+}
+
+static uint64_t progress(const struct source *source)
+{
+    return ((const struct archived_file *)source)->cache->store->bytes_received;
+}
+
+const struct source_ops archive_source = {find, read_block, progress, free_source};

@@ -1,0 +1,303 @@
+/* The calls of vfs.h on open files. */
+#include "cache/vfs/file.h"
+
+#include <fcntl.h>
+
+#include "base/file.h"
+#include "base/path.h"
+#include "cache/disk/held.h"
+#include "cache/disk/writeback.h"
+#include "cache/model/contents.h"
+#include "cache/model/dropped.h"
+#include "cache/model/links.h"
+#include "cache/model/members.h"
+#include "cache/model/series.h"
+#include "cache/vfs/call.h"
+#include "cache/vfs/copy_on_write.h"
+#include "formats/pointer.h"
+
+#define KEPT_FLAGS (O_ACCMODE | O_SYNC | O_DSYNC)
+
+/* Few programs expect EINTR from a file, so a signal interrupts only a read that has waited this
+ * long. */
+#define INTERRUPTIBLE_AFTER (2 * SECOND)
+
+struct cache_file {
+    struct cache *cache;
+    int fd;
+    ino_t inode;
+    struct stub *stub; /* NULL if it was opened with all its bytes */
+    bool writer;
+    bool exact; /* nothing is read ahead for it */
+    char *path; /* a writer's, to tell the sealer when it closes; under the cache's lock */
+};
+
+static bool writes(int flags)
+{
+    return (flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC;
+}
+
+/* -EIO for a file that the disk has lost or damaged. */
+static int check_readable(struct cache *cache, int fd, const struct stat *attributes)
+{
+    struct mark mark;
+    int rc = mark_read(fd, &mark);
+    if (rc < 0 || mark.lost || writeback_check(cache->disk, attributes->st_ino) < 0)
+        return rc < 0 ? rc : -EIO;
+    LOCK_SCOPE(&cache->lock);
+    return contents_fit_size(cache, &mark.content, (uint64_t)attributes->st_size) ? 0 : -EIO;
+}
+
+/* Takes `fd`. */
+static int wrap(struct cache *cache, int fd, const char *path, int flags, struct cache_file **file)
+{
+    auto_close int owned = fd;
+    bool writer = writes(flags);
+    struct stat attributes;
+    struct stub *stub = NULL;
+    int rc = or_errno(fstat(fd, &attributes));
+    if (rc == 0 && !S_ISREG(attributes.st_mode))
+        rc = -ESTALE;
+    if (rc == 0 && (flags & O_ACCMODE) != O_WRONLY && !(writer && attributes.st_size == 0))
+        rc = check_readable(cache, fd, &attributes);
+    if (rc == 0)
+        rc = writer ? writeback_open(cache->disk, fd, attributes.st_ino)
+                    : fetch_open(cache, fd, &stub);
+    if (rc < 0)
+        return rc;
+    *file = g_new(struct cache_file, 1);
+    **file = (struct cache_file){.cache = cache,
+                                 .fd = steal_fd(&owned),
+                                 .inode = attributes.st_ino,
+                                 .stub = stub,
+                                 .writer = writer,
+                                 .exact = flags & O_DSYNC,
+                                 .path = writer ? g_strdup(path) : NULL};
+    LOCK_SCOPE(&cache->lock);
+    g_hash_table_add(cache->open_files->all, *file);
+    if (writer)
+        g_hash_table_add(cache->open_files->writers, *file);
+    return 0;
+}
+
+/* Prefetches the unit's small files that are called `name`, or if that is NULL, those of one node's
+ * part. */
+static void request_small_files(struct cache *cache, const struct unit *unit, const char *name,
+                                unsigned part)
+{
+    if (!unit->sealed || !unit_is_evicted(unit))
+        return;
+    FOR_EACH (struct entry, entry, unit->sealed->entries)
+        if (entry->size > 0 && entry->size < SMALL_FILE &&
+            (name ? g_str_equal(path_name(entry->path), name) : entry->part == part))
+            fetch_ahead(cache, &entry->content);
+}
+
+static bool is_first_time(struct series *series, const char *what)
+{
+    return series && g_hash_table_add(series->prefetched, g_strdup(what));
+}
+
+/* A program that opens one small file of a checkpoint usually opens the others next. Orbax opens
+ * the same file in every other checkpoint. Prefetching both saves a round trip for each file. If
+ * many nodes wrote the checkpoint, only rank 0's part and this file's part are prefetched. */
+static void anticipate(struct cache *cache, const char *path, const struct entry *source)
+{
+    if (source->size >= SMALL_FILE)
+        return;
+    LOCK_SCOPE(&cache->lock);
+    struct unit *unit = members_owner(cache, path);
+    if (!unit || !unit_is_save(unit))
+        return;
+    if (!unit->anticipated)
+        request_small_files(cache, unit, NULL, 0);
+    unit->anticipated = true;
+    g_autofree char *part = g_strdup_printf("%s/%u", unit->name, source->part);
+    if (source->part > 0 && is_first_time(unit->series, part))
+        request_small_files(cache, unit, NULL, source->part);
+    if (is_first_time(unit->series, path_name(path)))
+        FOR_EACH (struct unit, other, unit->series->units)
+            request_small_files(cache, other, path_name(path), 0);
+}
+
+static void drop_privileges(int fd)
+{
+    struct stat attributes;
+    if (fstat(fd, &attributes) < 0)
+        return;
+    mode_t privileges = S_ISUID | (attributes.st_mode & S_IXGRP ? S_ISGID : 0);
+    if (attributes.st_mode & privileges)
+        (void)fchmod(fd, attributes.st_mode & 07777 & ~privileges);
+}
+
+static int open_to_write(struct cache_call *call, const char *path, int flags)
+{
+    struct cache *cache = call->cache;
+    int rc = writable_prepare(call, path, flags);
+    if (rc < 0)
+        return rc;
+    int fd = open_as_owner(cache->disk->tree_fd, path, flags & (KEPT_FLAGS | O_TRUNC));
+    if (fd >= 0 && call->uid != 0)
+        drop_privileges(fd);
+    LOCK_SCOPE(&cache->lock);
+    members_note_change(
+        cache, path, (flags & (O_APPEND | O_TRUNC)) == O_APPEND ? CHANGE_EXTEND : CHANGE_REWRITE);
+    return fd;
+}
+
+static int create(struct cache_call *call, const char *path, int flags, mode_t mode)
+{
+    int rc = call_may_create(call, path);
+    if (rc < 0)
+        return rc;
+    int fd = file_open_beneath(call->cache->disk->tree_fd, path,
+                               (flags & KEPT_FLAGS) | O_CREAT | O_EXCL, mode);
+    if (fd >= 0)
+        call_created(call, path);
+    return fd;
+}
+
+int cache_file_open(struct cache_call *call, const char *path, int flags, mode_t mode,
+                    struct cache_file **file)
+{
+    struct cache *cache = call->cache;
+    if (cache_is_view(path) && (writes(flags) || flags & O_CREAT))
+        return -EROFS;
+    path = cache_view_target(path);
+    int fd = flags & O_CREAT ? create(call, path, flags, mode) : -EEXIST;
+    if (fd == -EEXIST && (flags & (O_CREAT | O_EXCL)) != (O_CREAT | O_EXCL))
+        fd = writes(flags) ? open_to_write(call, path, flags)
+                           : open_as_owner(cache->disk->tree_fd, path, O_RDONLY | O_NONBLOCK);
+    struct stat dropped;
+    if (fd == -ENOENT && writes(flags) && call_sees_dropped(call, path, &dropped)) {
+        /* The kernel then looks the name up again, and can create it. */
+        LOCK_SCOPE(&cache->lock);
+        dropped_forget(cache, path);
+        return -ESTALE;
+    }
+    int rc = fd < 0 ? fd : wrap(cache, fd, path, flags, file);
+    if (rc == 0 && (*file)->stub)
+        anticipate(cache, path, fetch_entry((*file)->stub));
+    return rc;
+}
+
+int cache_file_reopen(struct cache_file *file, int flags, struct cache_file **again)
+{
+    struct mark mark = {0};
+    int rc = writes(flags) ? mark_read(file->fd, &mark) : 0;
+    if (rc < 0 || mark_exists(&mark))
+        return rc < 0 ? rc : -ESTALE;
+    int fd = reopen_as_owner(file->fd, flags & (KEPT_FLAGS | O_TRUNC));
+    return fd < 0 ? fd : wrap(file->cache, fd, NULL, flags, again);
+}
+
+void cache_file_close(struct cache_file *file)
+{
+    struct cache *cache = file->cache;
+    struct stat attributes;
+    bool may_point = file->writer && fstat(file->fd, &attributes) == 0 && attributes.st_size > 0 &&
+                     attributes.st_size <= POINTER_MAX_SIZE;
+    close(file->fd);
+    if (file->writer)
+        writeback_close(cache->disk, file->inode);
+    fetch_close(cache, file->stub);
+    {
+        LOCK_SCOPE(&cache->lock);
+        g_hash_table_remove(cache->open_files->all, file);
+        g_hash_table_remove(cache->open_files->writers, file);
+        if (file->path)
+            members_note_change(cache, file->path, CHANGE_CLOSE);
+    }
+    if (file->path && may_point && pointer_has_name(path_name(file->path)))
+        links_note(cache, file->path);
+    g_free(file->path);
+    g_free(file);
+}
+
+int cache_file_fd(const struct cache_file *file)
+{
+    return file->fd;
+}
+
+bool cache_file_is_local(struct cache_file *file)
+{
+    return !file->stub || fetch_is_complete(file->stub);
+}
+
+struct read_wait {
+    struct fetch_patience caller;
+    int64_t began;
+};
+
+static int check_reader(void *context)
+{
+    const struct read_wait *wait = context;
+    return clock_steady() - wait->began < INTERRUPTIBLE_AFTER
+               ? 0
+               : wait->caller.check(wait->caller.context);
+}
+
+int cache_file_await(struct cache_call *call, struct cache_file *file, uint64_t offset,
+                     uint64_t length)
+{
+    struct read_wait wait = {call_patience(call), clock_steady()};
+    struct fetch_patience patience = {check_reader, &wait};
+    if (!file->stub)
+        return 0;
+    int rc = (file->exact ? fetch_exactly : fetch_range)(file->cache, file->stub, offset, length,
+                                                         &patience, NULL);
+    return call_errno(rc);
+}
+
+int cache_file_sync(struct cache_file *file, bool data_only)
+{
+    return writeback_sync(file->cache->disk, file->fd, data_only);
+}
+
+int cache_file_stat(struct cache_file *file, struct stat *attributes)
+{
+    struct mark mark = {0};
+    int rc = file->writer ? 0 : mark_read(file->fd, &mark);
+    if (rc == 0)
+        rc = or_errno(fstat(file->fd, attributes));
+    if (rc == 0)
+        held_apply(file->cache->disk, &mark, attributes);
+    return rc;
+}
+
+static bool move_path(char **path, const char *from, const char *to)
+{
+    if (!*path || !path_within(*path, from))
+        return false;
+    g_autofree char *before = *path;
+    *path = g_strconcat(to, before + strlen(from), NULL);
+    return true;
+}
+
+void file_note_renamed(struct cache *cache, const char *from, const char *to, bool exchange)
+{
+    FOR_EACH_VALUE (struct cache_file, file, cache->open_files->writers)
+        if (!move_path(&file->path, from, to) && exchange)
+            move_path(&file->path, to, from);
+}
+
+void file_close_all(struct cache *cache)
+{
+    g_autoptr(GList) files = g_hash_table_get_values(cache->open_files->all);
+    for (const GList *at = files; at; at = at->next)
+        cache_file_close(at->data);
+}
+
+struct open_files *open_files_new(void)
+{
+    struct open_files *files = g_new(struct open_files, 1);
+    *files = (struct open_files){g_hash_table_new(NULL, NULL), g_hash_table_new(NULL, NULL)};
+    return files;
+}
+
+void open_files_free(struct open_files *files)
+{
+    g_hash_table_unref(files->all);
+    g_hash_table_unref(files->writers);
+    g_free(files);
+}

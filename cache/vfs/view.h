@@ -1,0 +1,29 @@
+/* A view is a read-only directory at the root that shows the tree in another arrangement. It is not
+ * stored on the disk, and a listing of the root does not show it. To add a view, add a row to the
+ * table in view.c. */
+#pragma once
+
+#include "cache/vfs.h"
+
+/* Each function gets the path below the view's own name, and runs inside cache_enter(). */
+struct view {
+    const char *name;
+    /* The path in the tree that `path` stands for. It points into `path`. */
+    const char *(*target)(const char *path);
+    /* These may return CACHE_RETRY. */
+    int (*stat)(struct cache_call *call, const char *path, struct stat *attributes);
+    /* Calls view_add_entry() for each entry, "." and ".." included. */
+    int (*list)(struct cache_call *call, const char *path, GByteArray *entries);
+};
+
+extern const struct view tiers_view;
+
+void view_add_entry(GByteArray *entries, const char *name, ino_t inode, mode_t mode);
+
+/* As in vfs.h, for paths of which cache_is_view() is true. */
+int view_stat(struct cache_call *call, const char *path, struct stat *attributes);
+int view_opendir(struct cache_call *call, const char *path);
+/* A descriptor like that, of a directory with no entries. */
+int view_open_empty(void);
+/* The same on a descriptor from view_opendir(). */
+int view_readdir(int fd, off_t offset, void *entries, size_t size);

@@ -1,0 +1,46 @@
+#include "fs/control/commands.h"
+
+#include <unistd.h>
+
+#include "fs/passthrough.h"
+
+int control_status(struct cache *cache, const char *path, const struct cache_watch *watch,
+                   json_t **result, struct error *error)
+{
+    int rc = cache_status(cache, path, watch, result, error);
+    if (rc == 0)
+        json_object_update_new(*result, json_pack("{ss si ss ss}", "version", CKPTFS_VERSION, "pid",
+                                                  getpid(), "data_path",
+                                                  passthrough_in_use() ? "passthrough" : "ordinary",
+                                                  "data_path_reason", passthrough_reason()));
+    return rc;
+}
+
+static const struct control_command commands[] = {
+    {"ls", cache_list_with_cold, true, R_OK},
+    {"status", control_status, true, R_OK},
+    {"wait", cache_wait, false, R_OK},
+    {"wait-archived", cache_wait_archived, false, R_OK | W_OK},
+    {"latest", cache_latest, false, R_OK | W_OK},
+    {"join", cache_join, false, R_OK | W_OK},
+    {"drain", cache_drain, false, 0},
+    {"mirror", cache_mirror, false, 0},
+    {"fetch", cache_fetch, false, 0},
+    {"evict", cache_evict, false, 0},
+    {"pin", cache_pin, false, 0},
+    {"unpin", cache_unpin, false, 0},
+    {"rm", cache_remove, false, 0},
+    {"undelete", cache_undelete, false, 0},
+    {"restore", cache_restore, false, 0},
+    {"finish-survey", cache_finish_survey, false, 0},
+    {"finish", cache_finish, false, 0},
+    {"verify", cache_verify, true, 0},
+};
+
+const struct control_command *control_command_find(const char *name)
+{
+    for (size_t i = 0; i < G_N_ELEMENTS(commands); i++)
+        if (g_str_equal(name, commands[i].name))
+            return &commands[i];
+    return NULL;
+}
