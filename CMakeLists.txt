@@ -43,6 +43,7 @@ pkg_check_modules(INIH REQUIRED IMPORTED_TARGET inih)
 pkg_check_modules(ZIP REQUIRED IMPORTED_TARGET libzip)
 pkg_check_modules(LMDB REQUIRED IMPORTED_TARGET lmdb)
 pkg_check_modules(MICROHTTPD REQUIRED IMPORTED_TARGET libmicrohttpd>=0.9.71)
+pkg_check_modules(GNUTLS REQUIRED IMPORTED_TARGET gnutls>=3.6.5)
 pkg_check_modules(FUSE REQUIRED IMPORTED_TARGET fuse3)
 
 # A static library of the source files in FOLDERS, linked against USES.
@@ -63,11 +64,12 @@ ckptfs_layer(store_s3 FOLDERS backends/s3 backends/s3/auth
 ckptfs_layer(store FOLDERS backends USES store_dir store_s3)
 ckptfs_layer(archive FOLDERS backends/archive USES store)
 ckptfs_layer(job FOLDERS job USES archive)
+ckptfs_layer(peer FOLDERS peer USES base PkgConfig::CURL PkgConfig::GNUTLS PkgConfig::MICROHTTPD)
 ckptfs_layer(formats FOLDERS formats USES base PkgConfig::ZIP)
 ckptfs_layer(export FOLDERS formats/export USES formats)
 ckptfs_layer(gc FOLDERS admin/gc USES job)
 ckptfs_layer(cost FOLDERS admin/cost admin/lifecycle USES archive formats PkgConfig::INIH)
-ckptfs_layer(cache FOLDERS cache cache/* USES job formats PkgConfig::LMDB)
+ckptfs_layer(cache FOLDERS cache cache/* USES job peer formats PkgConfig::LMDB)
 ckptfs_layer(fs FOLDERS fs fs/control
   USES cache PkgConfig::FUSE PkgConfig::CRYPTO PkgConfig::MICROHTTPD)
 ckptfs_layer(cli FOLDERS cli USES fs cost export gc PkgConfig::INIH ${CMAKE_DL_LIBS})

@@ -1,7 +1,9 @@
 #include "base/process.h"
 
+#include <fcntl.h>
 #include <glib.h>
 #include <string.h>
+#include <sys/syscall.h>
 
 #include "base/clock.h"
 #include "base/scope.h"
@@ -15,6 +17,9 @@
 /* One thread often makes thousands of calls in a row, and no id is reused this fast. */
 #define REMEMBERED 16
 #define REMEMBERED_FOR SECOND
+
+/* How often to look at a thread that has yet to fall asleep. */
+#define GLANCES 100
 
 static char *read_about(pid_t id, const char *name)
 {
@@ -75,4 +80,46 @@ uint64_t process_parent(uint64_t process)
 bool process_is_running(uint64_t process)
 {
     return process && identify(id_of(process)) == process;
+}
+
+static bool may_create(long call, char **arguments)
+{
+    switch (call) {
+    case SYS_openat:
+        return g_ascii_strtoull(arguments[2], NULL, 16) & O_CREAT;
+#ifdef SYS_open
+    case SYS_open:
+        return g_ascii_strtoull(arguments[1], NULL, 16) & O_CREAT;
+    case SYS_creat:
+    case SYS_link:
+    case SYS_mkdir:
+    case SYS_mknod:
+    case SYS_rename:
+    case SYS_symlink:
+#endif
+    case SYS_linkat:
+    case SYS_mkdirat:
+    case SYS_mknodat:
+    case SYS_openat2:
+    case SYS_renameat:
+    case SYS_renameat2:
+    case SYS_symlinkat:
+        return true;
+    default:
+        return false;
+    }
+}
+
+bool process_may_be_creating(pid_t thread)
+{
+    for (unsigned glance = 0; glance < GLANCES; glance++) {
+        g_autofree char *text = read_about(thread, "syscall");
+        if (!text)
+            break;
+        g_auto(GStrv) words = g_strsplit(text, " ", -1);
+        if (g_strv_length(words) > 3)
+            return may_create(g_ascii_strtoll(words[0], NULL, 10), words + 1);
+        clock_sleep(MILLISECOND);
+    }
+    return true;
 }

@@ -11,3 +11,6 @@ uint64_t process_of_thread(pid_t thread);
 /* 0 if it has none, or has ended. */
 uint64_t process_parent(uint64_t process);
 bool process_is_running(uint64_t process);
+/* For a thread that is blocked in a system call: false if that call cannot create a name. It is
+ * true where this process may not inspect the thread. */
+bool process_may_be_creating(pid_t thread);

@@ -20,6 +20,8 @@
 #include "cache/model/members.h"
 #include "cache/model/persist.h"
 #include "cache/model/series.h"
+#include "cache/peers/commits.h"
+#include "cache/peers/service.h"
 #include "cache/recovery.h"
 #include "cache/seal/sealer.h"
 #include "cache/vfs/file.h"
@@ -54,9 +56,11 @@ static struct cache *cache_new(const struct cache_config *config)
     struct cache *cache = g_new(struct cache, 1);
     *cache = (struct cache){
         .config = config,
-        .disk = disk_new(config, &(struct disk_host){cache, was_synced, note_lost, report_lost}),
+        .disk = disk_new(config, &(struct disk_host){cache, was_synced, note_lost, report_lost,
+                                                     run_note_replaced}),
         .threads = g_array_new(false, false, sizeof(pthread_t)),
         .is_being_fetched = fetch_is_open,
+        .peers = &peer_hooks,
         .fetcher = fetcher_new(),
         .cold = cold_table_new(),
         .sealer = sealer_new(),
@@ -64,6 +68,7 @@ static struct cache *cache_new(const struct cache_config *config)
         .listers = g_new0(struct listers, 1),
         .jobs = jobs_new(),
         .open_files = open_files_new(),
+        .shared_runs = shared_runs_new(),
         .units = by_name(NULL, unit_unref),
         .members = by_name(NULL, NULL),
         .dirty = g_hash_table_new(NULL, NULL),
@@ -89,6 +94,7 @@ static struct cache *cache_new(const struct cache_config *config)
 
 static void cache_free(struct cache *cache)
 {
+    shared_runs_free(cache);
     open_files_free(cache->open_files);
     jobs_free(cache);
     g_free(cache->listers);
@@ -145,6 +151,8 @@ int cache_start(struct cache *cache, struct error *error)
     if (rc == 0)
         rc = state_start_thread(cache, "ckptfs-job", jobs_run);
     if (rc == 0)
+        rc = state_start_thread(cache, "ckptfs-peers", service_supervise);
+    if (rc == 0)
         rc = workers_start(cache);
     if (rc == 0 && cache->config->on_commit)
         rc = state_start_thread(cache, "ckptfs-hook", hook_run);
@@ -177,6 +185,7 @@ static int prepare(struct cache *cache, struct error *error)
         rc = recovery_run(cache, new_tree, error);
     if (rc < 0)
         return rc;
+    service_resume_all(cache);
     cache->disk->state_unnoted |= cache->disk->unclean_reboot;
     directory_note_running(cache->disk);
     cache->disk->unclean_reboot = false;
@@ -232,6 +241,7 @@ void cache_cancel(struct cache *cache)
     if (cache->store)
         cache->store->ops->cancel(cache->store);
     fetcher_wake(cache->fetcher);
+    service_wake(cache);
     LOCK_SCOPE(&cache->lock);
     pthread_cond_broadcast(&cache->sealer_wake);
     pthread_cond_broadcast(&cache->scheduler_wake);

@@ -10,6 +10,9 @@
 #include "base/error.h"
 #include "cache/policy/config.h"
 
+/* How long the kernel may trust names and attributes, in seconds. */
+#define KERNEL_CACHE_SECONDS 1
+
 struct cache;
 
 /* Locks the cache, checks the archive, and recovers from the last stop. `config` must outlive the

@@ -61,9 +61,12 @@ cache_command cache_mirror;
 /* Sets torn saves aside. The result is a string, the path; -ENOENT if the run has no checkpoint. */
 cache_command cache_latest;
 
-/* Makes this node one of a job's, given the options {job, nodes, rank}. The result is
- * {resume (a path, or null)}. */
+/* Makes this node one of a job's, given the options {job, nodes, rank} and perhaps {peers,
+ * peer_address, interfaces}. The result is {resume (a path, or null), peers}. */
 cache_command cache_join;
+/* Tries to reach this node's peers. The result is an array of {run, rank, node, address, why},
+ * where `why` is null for one that answered. */
+cache_command cache_probe_peers;
 
 /* The result of each is {items, bytes}: what it acted on. */
 cache_command cache_fetch;

@@ -161,6 +161,14 @@ static void seal_what_is_there(struct cache *cache)
     }
 }
 
+/* In a shared run, the other nodes may be about to finish the save. The next join sets it aside. */
+static bool is_abandoned(void *context, const char *path)
+{
+    struct cache *cache = context;
+    LOCK_SCOPE(&cache->lock);
+    return cache->disk->unclean_reboot || !membership_sharing(cache, path);
+}
+
 int recovery_run(struct cache *cache, bool new_tree, struct error *error)
 {
     bool fresh = false;
@@ -193,7 +201,7 @@ int recovery_run(struct cache *cache, bool new_tree, struct error *error)
         state_report(cache, "%s", error->message);
     assign_directory(cache, "", true);
     seal_what_is_there(cache);
-    if (aside_torn(cache, "", (struct removal_check){0}, error) < 0)
+    if (aside_torn(cache, "", (struct removal_check){is_abandoned, cache}, error) < 0)
         state_report(cache, "%s", error->message);
     cache->disk->in_doubt = cache->disk->unclean_reboot && has_unsealed_saves(cache);
     persist_try_flush(cache);

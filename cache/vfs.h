@@ -33,12 +33,18 @@ struct cache_call {
     bool (*interrupted)(void *context); /* polled while waiting, to give -EINTR; may be NULL */
     void *context;
 
+    bool current;  /* cache_stat() must not answer from what other nodes said earlier */
     bool fleeting; /* set by cache_stat() if its answer must not be cached, or given to another
                       caller */
 
     /* Private: what CACHE_RETRY is waiting for. */
     int (*prepare)(struct cache_call *call, const char *path);
     char *prepare_path;
+    bool completes; /* `prepare` gives the call's result */
+    /* Private, in a shared run. */
+    int64_t asked_at; /* an answer to an earlier question is too old */
+    bool done;        /* `prepare` has done the call's work, with this result: */
+    int outcome;
 };
 
 enum cache_access {
@@ -98,6 +104,9 @@ int cache_file_open(struct cache_call *call, const char *path, int flags, mode_t
 /* Opens the same backing file again, for a file that no longer has a name. Returns -ESTALE if that
  * would allow writes to bytes that a sealed generation still holds. */
 int cache_file_reopen(struct cache_file *file, int flags, struct cache_file **again);
+/* For each close(2), outside cache_enter(). In a shared run, it blocks until the other nodes can
+ * see what was written, or have been unreachable for some seconds. */
+void cache_file_flush(struct cache_file *file);
 /* Must be called outside cache_enter(). */
 void cache_file_close(struct cache_file *file);
 

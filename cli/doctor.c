@@ -4,6 +4,8 @@
 #include "cli/mount_config.h"
 #include "cli/output.h"
 #include "cli/target.h"
+#include "fs/control/protocol.h"
+#include "peer/address.h"
 
 static const char *const results[] = {"ok", "skipped", "warning", "failed"};
 
@@ -51,6 +53,27 @@ static void check_archive(const struct invocation *invocation, json_t *findings)
             "%s", error.message);
 }
 
+/* Finds nothing unless the operand is in a mount that has peers. */
+static void check_peers(const struct invocation *invocation, json_t *findings)
+{
+    auto_client struct client client = {0};
+    json_auto_t *peers = NULL;
+    if (!operand(invocation, 0) ||
+        client_locate(&client, operand(invocation, 0), FOLLOW_SYMLINK, NULL) < 0 ||
+        client_call(&client, "probe-peers", CONTROL_NO_TIMEOUT, &peers, NULL) < 0)
+        return;
+    size_t reached = 0;
+    for (size_t i = 0; i < json_array_size(peers); i++) {
+        const char *why = field_text(json_array_get(peers, i), "why");
+        reached += !*why;
+        if (*why)
+            doctor_find(findings, "peers", FINDING_FAILED,
+                        "if it is mounted and in the job, " ADDRESS_ADVICE, "%s", why);
+    }
+    if (reached > 0)
+        doctor_find(findings, "peers", FINDING_OK, NULL, "%zu answered", reached);
+}
+
 static char *find_cache(const struct invocation *invocation)
 {
     const struct cache_config *config = &invocation->arguments->mount.cache;
@@ -90,6 +113,7 @@ static int run_doctor(struct invocation *invocation, struct error *error)
     g_autofree char *cache = find_cache(invocation);
     doctor_check_machine(findings, cache);
     check_archive(invocation, findings);
+    check_peers(invocation, findings);
     if (invocation->arguments->json)
         print_json(findings);
     else

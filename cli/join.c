@@ -7,6 +7,8 @@ struct join_arguments {
     char *job;
     char *nodes;
     char *rank;
+    bool peers;
+    char *peer_address;
 };
 
 #define OWN(field) offsetof(struct join_arguments, field)
@@ -63,9 +65,17 @@ static json_t *describe_job(const struct join_arguments *arguments, struct error
     if (find(name, "--job", job_variables, &job, error) < 0 ||
         find_number(number, "--rank", rank_variables, 0, (unsigned)nodes - 1, &rank, error) < 0)
         return NULL;
-    json_t *options = json_pack("{ss si si}", "job", job.text, "nodes", nodes, "rank", rank);
+    if (arguments->peer_address && !arguments->peers) {
+        error_set(error, -EINVAL, "--peer-address needs --peers");
+        return NULL;
+    }
+    const char *interfaces = arguments->peers ? g_getenv("NCCL_SOCKET_IFNAME") : NULL;
+    json_t *options =
+        json_pack("{ss si si sb ss* ss*}", "job", job.text, "nodes", nodes, "rank", rank, "peers",
+                  arguments->peers, "peer_address", arguments->peer_address, "interfaces",
+                  interfaces && *interfaces ? interfaces : NULL);
     if (!options)
-        error_set(error, -EINVAL, "%s is not UTF-8", job.source);
+        error_set(error, -EINVAL, "%s or the address is not UTF-8", job.source);
     return options;
 }
 
@@ -84,6 +94,10 @@ static int run_join(struct invocation *invocation, struct error *error)
     json_auto_t *result = NULL;
     if (client_call(&client, "join", arguments->common.timeout, &result, error) < 0)
         return EXIT_FAILED;
+    /* A daemon that is older than this command ignores what it does not know. */
+    if (arguments->peers && !json_is_boolean(json_object_get(result, "peers")))
+        return exit_status(
+            error_set(error, -EPROTO, "the mount's ckptfs is too old for --peers; mount again"));
     const char *resume = field_text(result, "resume");
     g_autofree char *path = *resume ? client_absolute(&client, resume) : NULL;
     if (path)
@@ -101,14 +115,19 @@ const struct command command_join = {
         "are\n"
         "committed together.",
     .options =
-        (const struct option_spec[]){{"job", "ID", option_text, OWN(job), NULL,
-                                      "the job's name (default: Slurm's or torchrun's)", false},
-                                     {"nodes", "N", option_text, OWN(nodes), NULL,
-                                      "how many nodes it has (default: likewise)", false},
-                                     {"rank", "R", option_text, OWN(rank), NULL,
-                                      "this node's number, from 0 (default: likewise)", false},
-                                     OPTION_TIMEOUT,
-                                     {0}},
+        (const struct option_spec[]){
+            {"job", "ID", option_text, OWN(job), NULL,
+             "the job's name (default: Slurm's or torchrun's)", false},
+            {"nodes", "N", option_text, OWN(nodes), NULL,
+             "how many nodes it has (default: likewise)", false},
+            {"rank", "R", option_text, OWN(rank), NULL,
+             "this node's number, from 0 (default: likewise)", false},
+            {"peers", NULL, option_flag, OWN(peers), NULL,
+             "connect the nodes directly, so that they see one directory", false},
+            {"peer-address", "HOST[:PORT]", option_text, OWN(peer_address), NULL,
+             "where to listen for them (default: NCCL_SOCKET_IFNAME's, or the host's)", false},
+            OPTION_TIMEOUT,
+            {0}},
     .arguments_size = sizeof(struct join_arguments),
     .run = run_join,
 };

@@ -122,6 +122,11 @@ static void add_jobs(struct table *table, const json_t *jobs)
         const json_t *job = json_array_get(jobs, i);
         ADD_LINE(table, "job", "%s on /%s: rank %lld of %lld nodes", field_text(job, "job"),
                  field_text(job, "run"), field_number(job, "rank"), field_number(job, "nodes"));
+        const json_t *peers = json_object_get(job, "peers");
+        const char *trouble = field_text(peers, "trouble");
+        if (json_is_object(peers))
+            ADD_LINE(table, "peers", "listening on %s; %s", field_text(peers, "address"),
+                     *trouble ? trouble : "all are in touch");
         const json_t *waiting = json_object_get(job, "waiting");
         for (size_t j = 0; j < json_array_size(waiting); j++) {
             const json_t *save = json_array_get(waiting, j);

@@ -214,7 +214,7 @@ bool handles_keep(struct nodes *nodes, struct node *node, struct cache_file *fil
     return true;
 }
 
-void handles_correct(const struct request *request, struct node *node, struct stat *attributes)
+bool handles_correct(const struct request *request, struct node *node, struct stat *attributes)
 {
     /* O_TRUNC replaces the file a moment before the node is displaced. If the kernel saw the new
      * size in between, readers of the old file would get an early end of file. */
@@ -223,8 +223,10 @@ void handles_correct(const struct request *request, struct node *node, struct st
     pthread_mutex_unlock(&request->nodes->lock);
     g_autoptr(handle_reference) handle = replaced ? borrow_open(request->nodes, node) : NULL;
     struct stat open;
-    if (handle && cache_file_stat(handle->file, &open) == 0 && open.st_size != attributes->st_size)
-        *attributes = open;
+    if (!handle || cache_file_stat(handle->file, &open) < 0 || open.st_size == attributes->st_size)
+        return false;
+    *attributes = open;
+    return true;
 }
 
 void handles_end_all(struct nodes *nodes, bool close_writers)

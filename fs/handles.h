@@ -50,8 +50,8 @@ struct handle *handles_borrow(const struct request *request);
 bool handles_keep(struct nodes *nodes, struct node *node, struct cache_file *file);
 
 /* If the node's handles are of an older file with a different size, replaces attributes that were
- * read by name with that file's. */
-void handles_correct(const struct request *request, struct node *node, struct stat *attributes);
+ * read by name with that file's, and returns true. */
+bool handles_correct(const struct request *request, struct node *node, struct stat *attributes);
 
 /* Ends all handles when nothing is served any more. With `close_writers` false, files open for
  * writing are left to cache_close(), so that the cache does not take them for finished. */

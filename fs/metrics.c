@@ -107,6 +107,16 @@ static json_int_t count_stalled(const json_t *jobs)
     return stalled;
 }
 
+static json_int_t count_out_of_touch(const json_t *jobs)
+{
+    json_int_t count = 0;
+    for (size_t i = 0; i < json_array_size(jobs); i++) {
+        const json_t *peers = json_object_get(json_array_get(jobs, i), "peers");
+        count += json_is_string(json_object_get(peers, "trouble"));
+    }
+    return count;
+}
+
 char *metrics_render(const json_t *status)
 {
     GString *out = g_string_new(NULL);
@@ -140,6 +150,8 @@ char *metrics_render(const json_t *status)
                (json_int_t)json_array_size(json_object_get(status, "conflicts")));
     add_single(out, "stalled_saves", "Saves of many nodes that wait for one which is silent.",
                count_stalled(json_object_get(status, "jobs")));
+    add_single(out, "jobs_out_of_touch", "Jobs of peers in which some node cannot be reached.",
+               count_out_of_touch(json_object_get(status, "jobs")));
     add_single(out, "passthrough", "Whether the kernel reads and writes local files itself.",
                g_strcmp0(json_string_value(json_object_get(status, "data_path")), "passthrough") ==
                    0);

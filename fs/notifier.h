@@ -5,9 +5,6 @@
 #include "cache/cache.h"
 #include "fs/nodes.h"
 
-/* How long the kernel trusts names and attributes, in seconds. */
-#define KERNEL_CACHE_SECONDS 1
-
 struct notifier *notifier_start(struct fuse_session *session, struct nodes *nodes);
 /* Call it while requests are still being served, or after the connection has gone. Later changes
  * update the nodes, but the kernel is not told. */

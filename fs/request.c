@@ -1,7 +1,5 @@
 #include "fs/request.h"
 
-#include "fs/notifier.h"
-
 static bool is_interrupted(void *context)
 {
     fuse_req_t req = context;

@@ -4,7 +4,6 @@
 
 #include "base/scope.h"
 #include "fs/handles.h"
-#include "fs/notifier.h"
 
 static int stat_nameless(const struct request *request, struct stat *attributes)
 {
@@ -46,7 +45,10 @@ static int set_size(struct request *request, off_t size, const struct fuse_file_
     int rc = info ? 0 : handle_open(request, O_WRONLY | (size == 0 ? O_TRUNC : 0), &opened);
     if (rc < 0)
         return rc;
-    return or_errno(ftruncate(cache_file_fd((info ? handle_of(info) : opened)->file), size));
+    rc = or_errno(ftruncate(cache_file_fd((info ? handle_of(info) : opened)->file), size));
+    if (opened)
+        cache_file_flush(opened->file);
+    return rc;
 }
 
 static int set_owner(struct request *request, const struct stat *wanted, int fields)

@@ -83,10 +83,10 @@ static void on_create(fuse_req_t req, fuse_ino_t parent, const char *name, mode_
         nodes_release(request.nodes, new.node, 1);
 }
 
-/* There is nothing to flush, but with a handler, close() fails if the daemon has died. */
-static void on_flush(fuse_req_t req, G_GNUC_UNUSED fuse_ino_t id,
-                     G_GNUC_UNUSED struct fuse_file_info *info)
+/* close() waits for this, and not for RELEASE. It also fails if the daemon has died. */
+static void on_flush(fuse_req_t req, G_GNUC_UNUSED fuse_ino_t id, struct fuse_file_info *info)
 {
+    cache_file_flush(handle_of(info)->file);
     fuse_reply_err(req, 0);
 }
 

@@ -17,7 +17,14 @@ static void reply_entry(fuse_req_t req, const struct request *request, int rc, s
         fuse_reply_err(req, -rc);
         return;
     }
-    handles_correct(request, entry->node, &entry->attributes);
+    if (handles_correct(request, entry->node, &entry->attributes) && request->call.fleeting) {
+        /* Another node replaced the file, so no open here will displace the node. The kernel
+         * repeats the lookup. */
+        nodes_displace(request->nodes, entry->node);
+        nodes_release(request->nodes, entry->node, 1);
+        fuse_reply_err(req, ESTALE);
+        return;
+    }
     struct fuse_entry_param reply = request_entry(request, entry->node, &entry->attributes);
     if (fuse_reply_entry(req, &reply) == -ENOENT) /* the caller has gone */
         nodes_release(request->nodes, entry->node, 1);
@@ -51,6 +58,7 @@ static void on_lookup(fuse_req_t req, fuse_ino_t parent, const char *name)
 {
     struct request request = request_begin(req, parent);
     struct entry entry = {0};
+    request.call.current = true;
     int rc = AT_PATH(&request, CACHE_SHARED, name, look_up(&request, path, name, &entry));
     reply_entry(req, &request, rc, &entry);
 }

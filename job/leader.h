@@ -4,6 +4,7 @@
 #pragma once
 
 #include "job/member.h"
+#include "job/union.h"
 
 /* Called from leader_step(). */
 struct leader_host {
@@ -17,6 +18,7 @@ struct leader_host {
     void (*closed)(void *context, const struct notice *save, const struct record *record);
     int64_t patience; /* how long to wait for a silent node before its round counts as stalled */
     int64_t trash;
+    union_view *view; /* may be NULL */
 };
 
 struct leader {

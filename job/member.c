@@ -19,8 +19,8 @@ struct said {
 void member_init(struct member *member, struct store *store, const char *run,
                  const struct token *job, unsigned rank)
 {
-    *member = (struct member){store, run, *job, rank,
-                              g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free)};
+    *member = (struct member){
+        store, run, *job, rank, g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free), 0};
 }
 
 void member_clear(struct member *member)
@@ -85,6 +85,7 @@ int member_answer(struct member *member, const struct notice *notice, enum part_
     int rc = message_write(member->store, key, json_pack("{sI}", "at", (json_int_t)now), error);
     if (rc == 0)
         *said = (struct said){word ? word : said->word, now};
+    member->sent += rc == 0 && word;
     return rc;
 }
 
@@ -94,6 +95,7 @@ static int ask(struct member *member, const char *topic, json_t *message, struct
     g_autofree char *folder = message_run_folder(member->run);
     g_autofree char *key = record_hashed_key(folder, topic, ".ask");
     json_object_set_new(message, "job", json_string(member->job.text));
+    member->sent++;
     return message_write(member->store, key, message, error);
 }
 

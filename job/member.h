@@ -26,6 +26,7 @@ struct member {
     struct token job;
     unsigned rank;
     GHashTable *said; /* by round */
+    uint64_t sent;    /* counts answers and requests, but not heartbeats */
 };
 
 void member_init(struct member *member, struct store *store, const char *run,

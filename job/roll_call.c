@@ -9,6 +9,7 @@ void enrolment_clear(struct enrolment *enrolment)
 {
     g_free(enrolment->node);
     g_free(enrolment->etag);
+    json_decref(enrolment->peer);
     if (enrolment->past_saves)
         g_ptr_array_unref(enrolment->past_saves);
     *enrolment = (struct enrolment){0};
@@ -22,6 +23,7 @@ void roll_call_clear(struct roll_call *roll_call)
     enrolment_clear(&roll_call->own);
     g_free(roll_call->call_etag);
     g_free(roll_call->resume);
+    json_decref(roll_call->peers);
 }
 
 static char *call_key(const struct roll_call *roll_call)
@@ -52,10 +54,11 @@ static int enrol(struct roll_call *roll_call, struct error *error)
         json_array_append_new(saves, notice_to_json(save));
     g_autofree char *folder = roll_folder(roll_call);
     g_autofree char *key = message_rank_key(folder, roll_call->rank, "json");
-    json_t *message = json_pack("{ss ss ss si sb ss si so}", "attempt", own->attempt.text, "writer",
-                                own->writer.text, "node", own->node, "nodes", (int)own->nodes,
-                                "ready", own->ready, "past_job", own->past_job.text, "past_rank",
-                                (int)own->past_rank, "past_saves", saves);
+    json_t *message =
+        json_pack("{ss ss ss si sb ss si so sO*}", "attempt", own->attempt.text, "writer",
+                  own->writer.text, "node", own->node, "nodes", (int)own->nodes, "ready",
+                  own->ready, "past_job", own->past_job.text, "past_rank", (int)own->past_rank,
+                  "past_saves", saves, "peer", own->peer);
     int rc = message_write(roll_call->store, key, message, error);
     roll_call->enrolled = rc == 0;
     roll_call->enrolled_ready = own->ready;
@@ -89,6 +92,7 @@ static int read_enrolment(void *context, size_t index, struct error *error)
         .ready = json_is_true(json_object_get(message, "ready")),
         .past_rank = (unsigned)json_integer_value(json_object_get(message, "past_rank")),
         .past_saves = notice_array_new(),
+        .peer = json_incref(json_object_get(message, "peer")),
         .etag = etag,
     };
     token_parse(text_field(message, "attempt"), &enrolment->attempt);
@@ -127,6 +131,28 @@ static bool has_enrolled(const struct roll_call *roll_call, unsigned rank)
     return token_equal(&roll_call->roll[rank].attempt, &roll_call->own.attempt);
 }
 
+/* Either all nodes are peers, or none is. */
+static int gather_peers(struct roll_call *roll_call, struct error *error)
+{
+    json_auto_t *peers = json_array();
+    g_autoptr(GArray) others = g_array_new(false, false, sizeof(unsigned));
+    for (unsigned rank = 0; rank < roll_call->own.nodes; rank++) {
+        json_array_append(peers, roll_call->roll[rank].peer);
+        if (!roll_call->roll[rank].peer)
+            g_array_append_val(others, rank);
+    }
+    json_decref(roll_call->peers);
+    roll_call->peers = others->len == 0 ? json_incref(peers) : NULL;
+    if (others->len == 0 || others->len == roll_call->own.nodes)
+        return 0;
+    g_autoptr(GPtrArray) names = roll_call_names(roll_call);
+    g_autofree char *ranks = message_name_ranks(others, names);
+    return error_set(error, -EINVAL,
+                     "%s joined without --peers, or with a ckptfs that lacks it; give it to every "
+                     "node or to none",
+                     ranks);
+}
+
 int roll_call_lead(struct roll_call *roll_call, bool all_ready, struct error *error)
 {
     if (!roll_call->own.attempt.text[0])
@@ -150,6 +176,8 @@ int roll_call_lead(struct roll_call *roll_call, bool all_ready, struct error *er
     for (unsigned rank = 0; rc == 0 && rank < roll_call->own.nodes; rank++)
         if (!has_enrolled(roll_call, rank) || (all_ready && !roll_call->roll[rank].ready))
             return 0;
+    if (rc == 0)
+        rc = gather_peers(roll_call, error);
     /* Only the newest roll call may take over the previous job. This fails if there is a newer. */
     if (rc == 0 && !all_ready)
         rc = publish(roll_call, json_pack("{ss}", "state", "recovering"), false, error);
@@ -193,8 +221,8 @@ int roll_call_conclude(struct roll_call *roll_call, struct error *error)
     for (unsigned rank = 0; rank < roll_call->own.nodes; rank++)
         json_array_append_new(writers, json_string(roll_call->roll[rank].writer.text));
     return publish(roll_call,
-                   json_pack("{ss ss* so}", "state", "started", "resume", roll_call->resume,
-                             "writers", writers),
+                   json_pack("{ss ss* so sO*}", "state", "started", "resume", roll_call->resume,
+                             "writers", writers, "peers", roll_call->peers),
                    false, error);
 }
 
@@ -214,6 +242,7 @@ static int read_outcome(struct roll_call *roll_call, const json_t *call, struct 
     if (*resume && !(path_is_plain(resume) && path_within(resume, roll_call->run)))
         return error_set(error, -EBADMSG, "rank 0 chose '%s', which is not in the run", resume);
     roll_call->resume = *resume ? g_strdup(resume) : NULL;
+    roll_call->peers = json_incref(json_object_get(call, "peers"));
     return 1;
 }
 

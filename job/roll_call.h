@@ -11,7 +11,8 @@ struct enrolment {
     struct token writer;  /* the id of its cache */
     char *node;
     unsigned nodes;
-    bool ready; /* it has archived the saves that it made outside a job */
+    json_t *peer; /* for a node that joins as a peer, its address and key; or NULL */
+    bool ready;   /* it has archived the saves that it made outside a job */
 
     /* Its place in the run's previous job, if it had one. */
     struct token past_job;
@@ -37,6 +38,7 @@ struct roll_call {
     char *call_etag;
     struct enrolment *roll; /* rank 0 only: by rank */
     char *resume;           /* the outcome: a path, or NULL for a new run */
+    json_t *peers;          /* and if the nodes are peers, each one's `peer`, by rank */
 };
 
 void roll_call_clear(struct roll_call *roll_call);

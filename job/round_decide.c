@@ -71,7 +71,9 @@ static int commit(const struct leader *leader, const struct notice *notice, stru
     g_autofree struct manifest **by_rank = g_new(struct manifest *, round->nodes);
     for (unsigned rank = 0; rank < round->nodes; rank++)
         by_rank[rank] = answer_part(&round->answers[rank]);
-    struct parts parts = {leader->board, notice, by_rank, leader->names, save};
+    struct parts parts = {leader->board,       notice, by_rank,
+                          leader->names,       save,   leader->host.view,
+                          leader->host.context};
     auto_manifest struct manifest *merged = NULL;
     g_autoptr(GPtrArray) rivals = manifest_array_new();
     rc = union_make(&parts, &merged, rivals, error);

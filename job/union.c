@@ -27,21 +27,35 @@ static bool has_same_bytes(const struct entry *left, const struct entry *right)
            right->crcs && g_bytes_equal(left->crcs, right->crcs);
 }
 
-/* A newly written file wins over an older one. Otherwise the first rank to claim a path wins. */
+static enum sight sight_of(const struct merger *merger, const struct entry *entry, unsigned *owner)
+{
+    const struct parts *parts = merger->parts;
+    return parts->view ? parts->view(parts->context, parts->notice->directory, entry->path, owner)
+                       : SIGHT_UNKNOWN;
+}
+
+/* A newly written file wins over an older one. Otherwise the version that peers see wins, or else
+ * that of the first rank to claim the path. */
 static int claim_path(struct merger *merger, const struct entry *entry, unsigned rank,
                       struct error *error)
 {
     bool fresh =
         entry->type == ENTRY_FILE && !g_hash_table_contains(merger->archived, entry->id.text);
+    unsigned owner = 0;
+    if (entry->type == ENTRY_FILE && !fresh && sight_of(merger, entry, &owner) == SIGHT_GONE)
+        return 0;
     struct claim claim = {entry, rank, fresh};
     const struct claim *earlier = g_hash_table_lookup(merger->claims, entry->path);
     if (earlier && (earlier->entry->type == ENTRY_DIRECTORY) != (entry->type == ENTRY_DIRECTORY))
         return error_set(error, UNION_NOT_WHOLE, "%s is a directory on only one of ranks %u and %u",
                          entry->path, earlier->rank, rank);
-    if (!earlier || (fresh && !earlier->fresh))
+    bool wins = !earlier || (fresh && !earlier->fresh);
+    if (!wins && fresh && !has_same_bytes(earlier->entry, entry)) {
+        wins = sight_of(merger, entry, &owner) == SIGHT_SHOWN && owner == rank;
+        g_hash_table_add(merger->losers, (void *)(wins ? earlier->entry : entry));
+    }
+    if (wins)
         g_hash_table_replace(merger->claims, entry->path, g_memdup2(&claim, sizeof claim));
-    else if (fresh && !has_same_bytes(earlier->entry, entry))
-        g_hash_table_add(merger->losers, (void *)entry);
     return 0;
 }
 
@@ -55,7 +69,9 @@ static int claim_earlier_files(struct merger *merger, struct error *error)
     for (guint i = merger->current->entries->len; rc == 0 && i-- > 0;) {
         const struct entry *entry = merger->current->entries->pdata[i];
         unsigned rank = same_job && entry->part < parts->board->nodes ? entry->part : 0;
-        if (parts->by_rank[rank] && !g_hash_table_contains(wanted, entry->path))
+        enum sight sight = sight_of(merger, entry, &(unsigned){0});
+        if (!g_hash_table_contains(wanted, entry->path) &&
+            (sight == SIGHT_UNKNOWN ? parts->by_rank[rank] != NULL : sight == SIGHT_GONE))
             continue;
         g_hash_table_add(wanted, path_parent(entry->path));
         rc = claim_path(merger, entry, rank, error);
@@ -137,11 +153,8 @@ static int check_rewritten(const struct merger *merger, struct error *error)
 /* The order of a walk through sorted directories, which is how a node describes its tree. */
 static int compare_paths(const void *left, const void *right)
 {
-    const unsigned char *first = (const unsigned char *)(*(struct entry *const *)left)->path;
-    const unsigned char *second = (const unsigned char *)(*(struct entry *const *)right)->path;
-    while (*first && *first == *second)
-        first++, second++;
-    return (*first == '/' ? 1 : *first * 2) - (*second == '/' ? 1 : *second * 2);
+    return path_compare((*(struct entry *const *)left)->path,
+                        (*(struct entry *const *)right)->path);
 }
 
 static void add_entries(const struct merger *merger, struct manifest *merged)
@@ -186,7 +199,9 @@ static struct manifest *make_manifest(const struct merger *merger)
     merged->round = merged->writer = notice->token;
     merged->series = g_strdup(notice->series);
     merged->step = notice->step;
-    merged->order = parts->by_rank[0] ? parts->by_rank[0]->order : notice->order;
+    merged->order = parts->by_rank[0] ? parts->by_rank[0]->order
+                    : merger->current ? merger->current->order
+                                      : notice->order;
     for (unsigned rank = 0; rank < parts->board->nodes; rank++) {
         const struct manifest *part = parts->by_rank[rank];
         const char *node = part && part->node         ? part->node
@@ -249,7 +264,7 @@ int union_make(const struct parts *parts, struct manifest **merged, GPtrArray *r
     if (rc < 0)
         return rc;
     *merged = make_manifest(&merger);
-    for (unsigned rank = 1; g_hash_table_size(losers) > 0 && rank < parts->board->nodes; rank++)
+    for (unsigned rank = 0; g_hash_table_size(losers) > 0 && rank < parts->board->nodes; rank++)
         if (parts->by_rank[rank])
             add_rival(&merger, parts->by_rank[rank], rivals);
     return 0;

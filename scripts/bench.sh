@@ -9,8 +9,8 @@ configure "$BUILD_DIR" -DCKPTFS_CHECKS=OFF
 compile "$BUILD_DIR" ckptfs
 export PYTHONPATH=tests/e2e
 if have micromamba; then
-    PIP_NO_DEPS=1 use_environment micromamba peers
-    export CKPTFS_PEERS_DIR=$TOOLS
+    PIP_NO_DEPS=1 use_environment micromamba tools
+    export CKPTFS_TOOLS_DIR=$TOOLS
     PYTHONPATH+=:$TOOLS/../lib/python3.12/site-packages
 else
     say "micromamba is missing: the other tools are left out."

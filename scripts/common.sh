@@ -61,7 +61,7 @@ need_build_tools() {
     need have_library cmocka=libcmocka-dev expat=libexpat1-dev fuse3=libfuse3-dev \
         glib-2.0=libglib2.0-dev inih=libinih-dev jansson=libjansson-dev libcrypto=libssl-dev \
         libcurl=libcurl4-openssl-dev libisal=libisal-dev libzip=libzip-dev lmdb=liblmdb-dev \
-        libmicrohttpd=libmicrohttpd-dev
+        libmicrohttpd=libmicrohttpd-dev gnutls=libgnutls28-dev
 }
 
 need_fuse() {
@@ -103,7 +103,7 @@ create_with_pip() {
     pip_install "$1" "$2"
 }
 
-# use_environment micromamba|pip NAME: sets TOOLS to the bin directory of the environment that
+# use_environment CREATOR NAME: sets TOOLS to the bin directory of the environment that
 # scripts/environments/NAME.txt describes, creating it unless that same file already has.
 use_environment() {
     local spec=scripts/environments/$2.txt prefix

@@ -24,21 +24,22 @@ forbid() {
 
 # A call needs a prototype, so the includes show every dependency.
 order_of_includes() {
-    local status=0 i rooms=(policy disk model fetch seal mirror listing job vfs commands) later
+    local status=0 i rooms=(policy disk model fetch seal mirror listing job vfs peers commands)
+    local later
     for i in "${!rooms[@]}"; do
         later=$(printf 'cache/%s[/.]|' "${rooms[@]:i+1}" cache recovery)
         forbid "${later}fs/|cli/|admin/" "cache/${rooms[i]}" || status=1
     done
     forbid 'cache/[a-z]+/' fs cli || status=1
-    forbid 'cache/|fs/|cli/' admin backends base formats job || status=1
-    forbid 'admin/|job/|formats/' backends base || status=1
-    forbid 'fuse|fs/libfuse' admin backends base cache cli formats job || status=1
+    forbid 'cache/|fs/|cli/' admin backends base formats job peer || status=1
+    forbid 'admin/|job/|formats/|peer/' backends base || status=1
+    forbid 'fuse|fs/libfuse' admin backends base cache cli formats job peer || status=1
     [[ $(find cache -mindepth 1 -type d | wc -l) == "${#rooms[@]}" ]] ||
         { echo "a folder of cache/ is not among the rooms in $0" && status=1; }
     return "$status"
 }
 
-readonly C_DIRECTORIES=(admin backends base cache cli formats fs gpu job tests)
+readonly C_DIRECTORIES=(admin backends base cache cli formats fs gpu job peer tests)
 need have clang-format=clang-format clang-tidy=clang-tidy shellcheck=shellcheck
 use_environment pip lint
 configure "$BUILD_DIR" -DBUILD_TESTING=ON -DCKPTFS_CHECKS=ON

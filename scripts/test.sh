@@ -51,6 +51,24 @@ create_with_apt() {
     ln -s usr/bin "$1/bin"
 }
 
+# Packages for the test environment's Python that only some workloads have on their path.
+create_with_extras() {
+    DS_ACCELERATOR=cpu DS_BUILD_OPS=0 PIP_ROOT_USER_ACTION=ignore "$PYTHON" -m pip install --quiet \
+        --no-cache-dir --no-deps --no-build-isolation --target "$1" --requirement "$2"
+}
+
+# Megatron needs a gigabyte, and so is installed only for --long.
+install_extras() {
+    PYTHON=$TOOLS/python
+    use_environment extras deepspeed
+    export CKPTFS_EXTRAS_PATH=${TOOLS%/bin}
+    if [[ " $* " == *" --long "* ]]; then
+        use_environment extras megatron
+        CKPTFS_EXTRAS_PATH+=:${TOOLS%/bin}
+    fi
+    TOOLS=${PYTHON%/python}
+}
+
 # Everything that only the tests of stores, packaging and the GPU loader need.
 install_servers() {
     export CKPTFS_DEPLOY_PATH=$PATH
@@ -74,10 +92,11 @@ install_servers() {
 
 need_fuse
 PATH=$PATH:/usr/sbin:/sbin
-need have fio=fio getfattr=attr mkfs.ext4=e2fsprogs openssl=openssl
+need have fio=fio getfattr=attr mkfs.ext4=e2fsprogs openssl=openssl ip=iproute2
 [[ ${passes[0]} == quick ]] || install_servers
 use_test_environment
 [[ ${passes[0]} == quick ]] || bash scripts/models.sh
+[[ ${passes[0]} == quick ]] || install_extras "$@"
 # Makes GLib allocate in a way that AddressSanitizer can follow.
 export G_SLICE=always-malloc
 

@@ -15,7 +15,7 @@
 #include "cache/model/members.h"
 #include "cache/model/membership.h"
 #include "cache/policy/rules.h"
-#include "cache/vfs.h"
+#include "cache/vfs/local.h"
 #include "formats/match.h"
 
 #define auto_listing __attribute__((cleanup(listing_clear)))
@@ -415,7 +415,7 @@ static void remove_pointers(struct cache *cache, const char *run)
                 g_ptr_array_add(paths, g_strdup(link->path));
     }
     FOR_EACH (char, path, paths) {
-        if (cache_unlink(&(struct cache_call){.cache = cache}, path) < 0)
+        if (local_unlink(&(struct cache_call){.cache = cache}, path) < 0)
             continue;
         tree_tell_observer(cache->disk, path, false);
         /* Do not treat this as a user's removal, which would also detach the pointer from the

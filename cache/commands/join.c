@@ -3,7 +3,8 @@
  *   2. The node enrols, and archives the newest of what it saved alone.
  *   3. Once all have enrolled, rank 0 leads the last job to its end.
  *   4. The node sets its remaining parts aside, and lists the run afresh.
- *   5. Rank 0 picks the checkpoint. The others learn it, and then do stage 4. */
+ *   5. Rank 0 picks the checkpoint. The others learn it, and then do stage 4.
+ *   6. Peers make sure that they can reach rank 0, and it them. */
 #include "base/log.h"
 #include "base/path.h"
 #include "base/text.h"
@@ -17,15 +18,19 @@
 #include "cache/model/members.h"
 #include "cache/model/part.h"
 #include "cache/model/series.h"
+#include "cache/peers/service.h"
 #include "cache/seal/assign.h"
 #include "cache/seal/set_aside.h"
 #include "job/takeover.h"
+#include "peer/address.h"
 
 #define ID_MAX 256
 #define POLL (50 * MILLISECOND)
 /* Without --timeout: for the nodes to arrive, and then for the last job's uploads. */
 #define ROLL_CALL_LIMIT (10 * MINUTE)
 #define JOIN_LIMIT (6 * HOUR)
+/* And for peers to get in touch, which some begin to do seconds after others. */
+#define CONTACT_LIMIT MINUTE
 
 struct joiner {
     struct cache *cache;
@@ -36,6 +41,11 @@ struct joiner {
     int64_t began;
     char *why; /* what the stage is waiting for, unless that is the roll call */
     bool stalled;
+
+    /* For a node that joins as a peer. */
+    struct peer_key key;
+    int listener;
+    int64_t member_since;
 };
 
 /* Returns 1 when done, 0 to be called again, or an errno. */
@@ -159,7 +169,8 @@ static int leave_last_job(struct joiner *joiner, struct error *error)
     g_autoptr(GPtrArray) units = NULL;
     {
         LOCK_SCOPE(&cache->lock);
-        if (!memberships_end(cache, joiner->run))
+        g_autoptr(GPtrArray) shared = run_select(cache, joiner->run);
+        if (!memberships_end(cache, joiner->run) || shared->len > 0)
             return wait_for(joiner, g_strdup("the last job's parts are being set aside"));
         units = unit_select(cache, joiner->run);
     }
@@ -247,13 +258,35 @@ static int become_member(struct joiner *joiner, struct error *error)
                                .rank = roll_call->rank,
                                .nodes = roll_call->own.nodes,
                                .names = names};
+    if (roll_call->own.peer &&
+        !(model.roster = roster_new(roll_call->peers, roll_call->rank, &joiner->key)))
+        return error_set(
+            error, -EPROTO,
+            "rank 0 gave no sound list of peers; its ckptfs may be too old for --peers");
     int rc = model.nodes > 1 ? membership_begin(joiner->cache, &model, error) : 0;
+    if (rc == 0 && model.roster)
+        rc = service_start(joiner->cache, joiner->run, steal_fd(&joiner->listener), error);
+    roster_unref(model.roster);
+    joiner->member_since = clock_steady();
     if (rc < 0)
         return rc;
     log_info("joined job %s on /%s as rank %u of %u, to %s%s", model.id, model.run, model.rank,
              model.nodes, roll_call->resume ? "resume from " : "start afresh",
              roll_call->resume ? roll_call->resume : "");
     return 1;
+}
+
+/* It also gives the kernel time to forget the names that it cached before the command began. */
+static int make_contact(struct joiner *joiner, struct error *error)
+{
+    if (!joiner->roll_call.own.peer)
+        return 1;
+    int rc = service_check_contact(joiner->cache, joiner->run, error);
+    int64_t now = clock_steady();
+    if (rc != 0)
+        return rc < 0 ? rc : now - joiner->began > KERNEL_CACHE_SECONDS * SECOND;
+    joiner->stalled = now - joiner->member_since > CONTACT_LIMIT;
+    return wait_for(joiner, g_strconcat(error->message, "; " ADDRESS_ADVICE, NULL));
 }
 
 static int give_up(struct joiner *joiner, int rc, struct error *error)
@@ -319,6 +352,30 @@ static int read_options(json_t *options, struct roll_call *roll_call, struct err
     return 0;
 }
 
+/* One node has no peers, and opens no port. */
+static int offer_peering(struct joiner *joiner, struct error *error)
+{
+    struct cache *cache = joiner->cache;
+    struct enrolment *own = &joiner->roll_call.own;
+    const json_t *options = joiner->command.watch->options;
+    if (!json_is_true(json_object_get(options, "peers")) || own->nodes == 1)
+        return 0;
+    if (own->nodes > ROSTER_MAX_NODES)
+        return error_set(error, -EINVAL, "--peers takes at most %d nodes", ROSTER_MAX_NODES);
+    g_autofree char *address = NULL;
+    g_autofree char *bound = NULL;
+    int rc =
+        address_choose(json_string_value(json_object_get(options, "peer_address")),
+                       json_string_value(json_object_get(options, "interfaces")), &address, error);
+    if (rc == 0)
+        rc = joiner->listener = service_listen(cache, joiner->run, address, &bound, error);
+    if (rc < 0 || (rc = peer_key_make(&joiner->key, error)) < 0)
+        return rc;
+    own->peer = peer_to_json(
+        &(struct peer){own->node, bound, joiner->key.fingerprint, cache->disk->id.text});
+    return 0;
+}
+
 static int check_run(struct joiner *joiner, struct error *error)
 {
     struct cache *cache = joiner->cache;
@@ -334,6 +391,11 @@ static int check_run(struct joiner *joiner, struct error *error)
         rc = command_look(&joiner->command, joiner->run, error);
     if (rc < 0)
         return rc;
+    g_autoptr(shared_run) outer = run_find(cache, joiner->run);
+    if (outer && !g_str_equal(outer->path, joiner->run))
+        return error_set(error, -EBUSY,
+                         "it is inside /%s, which a job shares; join that with --nodes 1 to end it",
+                         outer->path);
     LOCK_SCOPE(&cache->lock);
     const struct unit *unit = members_owner(cache, joiner->run);
     if ((unit && unit->kind != KIND_DIRECTORY) || !g_utf8_validate(joiner->run, -1, NULL))
@@ -341,7 +403,7 @@ static int check_run(struct joiner *joiner, struct error *error)
                          "%s is not a run; name the directory that holds the checkpoints",
                          joiner->run);
     FOR_EACH (char, other, cache->jobs->joining)
-        if (path_within(other, joiner->run) || path_within(joiner->run, other))
+        if (path_overlaps(other, joiner->run))
             return error_set(error, -EBUSY,
                              "this node is joining /%s already; run join once on each node", other);
     g_ptr_array_add(cache->jobs->joining, (char *)joiner->run);
@@ -350,19 +412,25 @@ static int check_run(struct joiner *joiner, struct error *error)
 
 static int run_stages(struct joiner *joiner, struct error *error)
 {
-    static stage *const leading[] = {settle,      recall_parts,   call_roll, take_over,
-                                     await_ready, leave_last_job, list_run,  choose,
-                                     conclude,    become_member,  NULL};
-    static stage *const following[] = {settle,   recall_parts, attend,        leave_last_job,
-                                       list_run, check_chosen, become_member, NULL};
-    int rc = 0;
+    static stage *const leading[] = {settle,      recall_parts,   call_roll,    take_over,
+                                     await_ready, leave_last_job, list_run,     choose,
+                                     conclude,    become_member,  make_contact, NULL};
+    static stage *const following[] = {settle,         recall_parts, attend,
+                                       leave_last_job, list_run,     check_chosen,
+                                       become_member,  make_contact, NULL};
+    struct cache *cache = joiner->cache;
+    cache->shared_runs->joining++;
+    int rc = offer_peering(joiner, error);
     for (stage *const *next = joiner->roll_call.rank == 0 ? leading : following; rc == 0 && *next;
          next++)
         rc = run_stage(joiner, *next, error);
-    if (rc < 0)
+    if (rc < 0 && !joiner->member_since)
         roll_call_abandon(&joiner->roll_call, error->message);
-    LOCK_SCOPE(&joiner->cache->lock);
-    g_ptr_array_remove(joiner->cache->jobs->joining, (char *)joiner->run);
+    cache->shared_runs->joining--;
+    LOCK_SCOPE(&cache->lock);
+    if (rc < 0 && joiner->member_since)
+        (void)memberships_end(cache, joiner->run);
+    g_ptr_array_remove(cache->jobs->joining, (char *)joiner->run);
     return rc;
 }
 
@@ -404,6 +472,7 @@ int cache_join(struct cache *cache, const char *path, const struct cache_watch *
         .cache = cache,
         .run = path,
         .began = clock_steady(),
+        .listener = -1,
         .roll_call = {.store = cache->store,
                       .run = path,
                       .own = {.writer = cache->disk->id,
@@ -419,9 +488,20 @@ int cache_join(struct cache *cache, const char *path, const struct cache_watch *
     if (rc == 0)
         explain(&joiner);
     if (rc == 0)
-        *result = json_pack("{ss?}", "resume", joiner.roll_call.resume);
+        *result = json_pack("{ss? sb}", "resume", joiner.roll_call.resume, "peers",
+                            joiner.roll_call.own.peer != NULL);
     takeover_clear(&joiner.takeover);
     roll_call_clear(&joiner.roll_call);
+    peer_key_clear(&joiner.key);
+    scope_close(&joiner.listener);
     g_free(joiner.why);
     return rc;
+}
+
+int cache_probe_peers(struct cache *cache, const char *path,
+                      const struct cache_watch *watch G_GNUC_UNUSED, json_t **result,
+                      struct error *error G_GNUC_UNUSED)
+{
+    *result = service_probe(cache, path);
+    return 0;
 }

@@ -11,6 +11,7 @@
 #include "cache/mirror/scheduler.h"
 #include "cache/mirror/task.h"
 #include "cache/model/series.h"
+#include "cache/peers/service.h"
 #include "cache/policy/rules.h"
 #include "cache/seal/assign.h"
 #include "cache/seal/suggest.h"
@@ -353,7 +354,7 @@ int cache_status(struct cache *cache, const char *path,
         json_pack("{sI sI so}", "checkpoints", tally.at_risk, "bytes",
                   (json_int_t)tally.at_risk_bytes, "since",
                   tally.at_risk ? json_integer(tally.at_risk_since / SECOND) : json_null()));
-    json_object_set_new(*result, "jobs", jobs_describe(cache, path));
+    json_object_set_new(*result, "jobs", jobs_describe(cache, path, service_describe));
     json_object_set_new(*result, "doubtful", json_integer(tally.doubtful));
     json_object_set_new(*result, "conflicts", tally.conflicts);
     json_object_set_new(*result, "last_error",

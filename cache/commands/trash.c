@@ -12,7 +12,7 @@
 #include "cache/model/members.h"
 #include "cache/seal/assign.h"
 #include "cache/seal/set_aside.h"
-#include "cache/vfs.h"
+#include "cache/vfs/local.h"
 
 static bool always(struct cache *cache G_GNUC_UNUSED, struct unit *unit G_GNUC_UNUSED)
 {
@@ -172,7 +172,7 @@ static int make_directories(struct cache *cache, const char *path)
         return rc;
     do {
         SHARED_SCOPE(cache->disk);
-        rc = cache_mkdir(&call, path, 0755);
+        rc = local_mkdir(&call, path, 0755);
     } while (cache_should_retry(&call, &rc));
     if (rc == 0) {
         EXCLUSIVE_SCOPE(cache->disk);

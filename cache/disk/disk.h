@@ -12,7 +12,7 @@
 /* Eviction leaves a save's files on the disk if they are smaller than this. */
 #define SMALL_FILE (UINT64_C(64) << 10)
 
-/* What disk/ needs from the code above it when the disk fails to store a file. */
+/* What disk/ needs from the code above it, mostly when the disk fails to store a file. */
 struct disk_host {
     void *context;
     /* Whether bytes with this content are known to have been synced before. */
@@ -20,6 +20,10 @@ struct disk_host {
     /* Called as a file is marked lost. `content` is empty if the file had no mark. */
     void (*note_lost)(void *context, const struct token *content);
     void (*report)(void *context, int failure);
+    /* Called when ckptfs itself has put, replaced or removed the entry at `path`. Any lock may be
+     * held. Returns whether the path is in a shared run, where this tree does not decide what a
+     * name stands for. */
+    bool (*note_replaced)(void *context, const char *path);
 };
 
 struct disk {

@@ -19,6 +19,7 @@
 #define UNFILLED "1unfilled"
 /* Followed by the errno. A release that does not know this mark refuses the file with EIO. */
 #define LOST "1lost"
+#define STAMP_NAME CACHE_XATTR_PREFIX "stamp"
 
 /* Serialises temporary changes of mode. Two at once on one file could leave the temporary mode in
  * place. */
@@ -138,6 +139,27 @@ bool mark_is_unfilled(int directory_fd)
 int mark_set_unfilled(int directory_fd, bool unfilled)
 {
     return as_owner(directory_fd, try_write, unfilled ? (char *)UNFILLED : NULL);
+}
+
+static int try_read_stamp(int fd, void *stamp)
+{
+    return or_errno(fgetxattr(fd, STAMP_NAME, stamp, sizeof(int64_t)));
+}
+
+static int try_write_stamp(int fd, void *stamp)
+{
+    return or_errno(fsetxattr(fd, STAMP_NAME, stamp, sizeof(int64_t), 0));
+}
+
+int64_t mark_read_stamp(int fd)
+{
+    int64_t stamp = 0;
+    return as_owner(fd, try_read_stamp, &stamp) == sizeof stamp ? stamp : 0;
+}
+
+int mark_write_stamp(int fd, int64_t stamp)
+{
+    return as_owner(fd, try_write_stamp, &stamp);
 }
 
 void mark_apply(const struct mark *mark, struct stat *attributes)

@@ -39,6 +39,11 @@ int mark_write(int fd, const struct mark *mark);
 bool mark_is_unfilled(int directory_fd);
 int mark_set_unfilled(int directory_fd, bool unfilled);
 
+/* A *stamp* is a second attribute, which tells peers one version of a file from the next. It is the
+ * wall time at which the file was last opened for writing in a shared run, or 0 for none. */
+int64_t mark_read_stamp(int fd);
+int mark_write_stamp(int fd, int64_t stamp);
+
 /* Corrects a stub's attributes to those of the file that it stands for. */
 void mark_apply(const struct mark *mark, struct stat *attributes);
 

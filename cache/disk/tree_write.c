@@ -194,6 +194,7 @@ static int move(int from_fd, const char *from, int to_fd, const char *to, unsign
 
 void tree_tell_observer(struct disk *disk, const char *path, bool same_contents)
 {
+    same_contents = same_contents || disk->host.note_replaced(disk->host.context, path);
     if (disk->observer)
         disk->observer(disk->observer_context, path, same_contents);
 }

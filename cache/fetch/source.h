@@ -1,4 +1,4 @@
-/* A source is where a stub gets its bytes. The only kind so far is the archive. To add one, add a
+/* A source is where a stub gets its bytes. It is the archive, or a peer. To add a kind, add a
  * row to the table in source.c. */
 #pragma once
 

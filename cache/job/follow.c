@@ -52,6 +52,11 @@ static int show_settled(const struct follower *follower, const struct notice *no
                         struct error *error)
 {
     struct notice_progress *progress = progress_of(follower, notice);
+    if (follower->membership->roster && notice->state == NOTICE_COMMITTED &&
+        progress->sequence != notice->sequence) {
+        LOCK_SCOPE(&follower->cache->lock);
+        part_status_prepare(follower->cache, follower->board, notice);
+    }
     int rc = progress->sequence == notice->sequence || is_shown(follower->cache, notice)
                  ? 0
                  : merge_save(follower->cache, notice->directory, notice->name, error);
@@ -203,6 +208,11 @@ static int tend(const struct follower *follower, struct unit *unit, struct error
         if (!follower->membership->leader && !unit_needs_watching(unit))
             g_hash_table_remove(follower->membership->watched, unit);
     }
+    /* Among peers, a save that the board gives up may only have been renamed. */
+    if ((action == PART_ACTION_DROP || action == PART_ACTION_SET_ASIDE) &&
+        follower->board->state == BOARD_RUNNING &&
+        !cache->peers->catch_up(cache, follower->membership->run))
+        return 0;
     int rc = 0;
     if (action == PART_ACTION_LEARN_OUTCOME) {
         rc = merge_save(cache, unit->directory, unit->name, error);

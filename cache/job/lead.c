@@ -8,6 +8,7 @@
 #include "cache/policy/rules.h"
 #include "cache/seal/evidence.h"
 #include "formats/inspect.h"
+#include "formats/names.h"
 
 static char *usual_layout(struct cache *cache, const struct notice *save)
 {
@@ -35,18 +36,36 @@ static char *find_empty_rank(const struct manifest *merged, const struct manifes
     return NULL;
 }
 
+static bool lacks_tensor_files(const struct manifest *merged, const struct manifest *usual)
+{
+    g_autoptr(GPtrArray) precedents = manifest_array_new();
+    struct manifest *tensors = manifest_new(usual->kind);
+    tensors->step = usual->step;
+    g_ptr_array_add(precedents, tensors);
+    FOR_EACH (struct entry, entry, usual->entries)
+        if (entry->type == ENTRY_FILE &&
+            (entry->size >= SMALL_FILE || name_is_tensor_file(path_name(entry->path))))
+            g_ptr_array_add(tensors->entries, entry_copy(entry));
+    g_autofree char *lack =
+        tensors->entries->len > 0 ? evidence_find_lack(merged, merged->step, precedents) : NULL;
+    return lack != NULL;
+}
+
 /* The same evidence as for one node's save, and beyond that what each rank had before. */
 static int weigh_evidence(struct cache *cache, const struct notice *save, struct manifest *merged,
                           const struct inspection *inspection, struct error *error)
 {
     g_autoptr(GPtrArray) precedents = NULL;
+    bool peers;
     {
         LOCK_SCOPE(&cache->lock);
+        peers = membership_sharing(cache, save->directory) != NULL;
         precedents = evidence_precedents(cache, save->directory, save->series, save->name);
     }
     const struct manifest *usual = precedents->len > 0 ? precedents->pdata[0] : NULL;
     g_autofree char *empty = usual ? find_empty_rank(merged, usual) : NULL;
-    if (empty)
+    /* Among peers, another node may have written what that rank wrote before. */
+    if (empty && (!peers || lacks_tensor_files(merged, usual)))
         return error_set(error, UNION_NOT_WHOLE, "all nodes have answered, and %s", empty);
     if (inspection->training_state == TRAINING_STATE_PRESENT)
         merged->facts.training_state = TRAINING_STATE_PRESENT;
@@ -64,6 +83,10 @@ static int weigh_evidence(struct cache *cache, const struct notice *save, struct
 static int judge(void *context, const struct notice *save, struct manifest *merged,
                  const struct manifest *current, struct error *error)
 {
+    struct cache *cache = context;
+    int rc = cache->peers->check_union(cache, merged, save->directory, error);
+    if (rc < 0)
+        return rc;
     g_autoptr(GHashTable) before = manifest_paths(current);
     g_autoptr(GArray) files = g_array_new(false, false, sizeof(struct save_file));
     g_autoptr(GPtrArray) members = g_ptr_array_new();
@@ -86,7 +109,7 @@ static int judge(void *context, const struct notice *save, struct manifest *merg
                          .file_count = files->len,
                          .previous_layout = layout};
     auto_inspection struct inspection inspection = {0};
-    int rc = inspect_save(&whole, &inspection);
+    rc = inspect_save(&whole, &inspection);
     if (rc < 0)
         return error_system(error, rc, "cannot inspect it");
     if (inspection.verdict >= VERDICT_UNFINISHED)
@@ -142,8 +165,12 @@ static void closed(void *context, const struct notice *save, const struct record
 
 struct leader_host lead_host(struct cache *cache, const char *run)
 {
-    return (struct leader_host){cache, judge, closed, cache->config->store.timeout,
-                                rules_of(cache->config, run).trash};
+    return (struct leader_host){cache,
+                                judge,
+                                closed,
+                                cache->config->store.timeout,
+                                rules_of(cache->config, run).trash,
+                                cache->peers->view};
 }
 
 static bool has_newer_commit(const struct unit *unit)

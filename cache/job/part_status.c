@@ -12,8 +12,8 @@ static char *find_unclassified(struct cache *cache, const struct notice *notice)
     FOR_EACH (char, name, notice->covers) {
         g_autofree char *path = path_join(notice->directory, name);
         const struct unit *unit = g_hash_table_lookup(cache->members, path);
-        if (unit && unit->kind == KIND_DIRECTORY && unit_is_provisional(unit) &&
-            part_expected(cache, notice->directory, name))
+        if (unit && unit->kind == KIND_DIRECTORY &&
+            part_expected(cache, notice->directory, name, unit_is_provisional(unit)))
             return g_steal_pointer(&path);
     }
     return NULL;
@@ -84,6 +84,8 @@ enum part_status part_status_of(struct cache *cache, const struct membership *me
         return unit_is_blocked(unit) ? missing : PART_STATUS_WRITING;
     if (unit && unit_is_torn(unit))
         return missing;
+    if (unit && membership->roster && unit_is_due(unit) && !unit_is_part(unit))
+        return PART_STATUS_WRITING;
     if (unit && unit_is_part(unit)) {
         if (unit->task.busy || unit->sending || unit->abandoned)
             return PART_STATUS_WRITING;
@@ -92,9 +94,12 @@ enum part_status part_status_of(struct cache *cache, const struct membership *me
     }
 
     g_autofree char *unclassified = find_unclassified(cache, notice);
-    bool committed_before = unit && unit->base.text[0];
-    if (has_temporary(membership, notice) ||
-        (!committed_before && g_hash_table_contains(membership->series_keys, notice->series_key)))
+    /* Any peer may write any file, so rank 0 judges by the files and not by who wrote them. Once it
+     * is gone, a node may have missed a rename. */
+    bool follows_renames = membership->roster && board->state == BOARD_RUNNING;
+    bool is_expected = !membership->roster && !(unit && unit->base.text[0]) &&
+                       g_hash_table_contains(membership->series_keys, notice->series_key);
+    if (is_expected || (!follows_renames && has_temporary(membership, notice)))
         return missing;
     /* Without a marker, wait the long quiet time before saying that this node has no part. */
     bool early = !notice->marked && !board->closing && age < state_long_quiet(cache);

@@ -3,7 +3,8 @@
 
 #include "cache/model/membership.h"
 
-/* For a save that is not settled: has the sealer look at this node's files of it sooner. */
+/* For a save that is not settled, or has just committed: has the sealer look at this node's files
+ * of it sooner. */
 void part_status_prepare(struct cache *cache, const struct board *board,
                          const struct notice *notice);
 /* The status for a round that this node first saw `age` ago. If the node has a sealed part, this

@@ -23,6 +23,8 @@ static struct membership *add(struct cache *cache, const struct membership *mode
         .rank = model->rank,
         .nodes = model->nodes,
         .names = text_array_copy(model->names),
+        .roster = model->roster ? roster_ref(model->roster) : NULL,
+        .discarded = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free),
         .series_keys = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL),
         .watched = g_hash_table_new_full(NULL, NULL, (GDestroyNotify)unit_unref, NULL),
         .notices = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free),
@@ -46,6 +48,8 @@ static void membership_free(struct membership *membership)
     g_free(membership->run);
     g_free(membership->id);
     g_ptr_array_unref(membership->names);
+    roster_unref(membership->roster);
+    g_hash_table_unref(membership->discarded);
     g_hash_table_unref(membership->series_keys);
     g_hash_table_unref(membership->watched);
     g_hash_table_unref(membership->notices);
@@ -84,8 +88,10 @@ static int load(void *context, const char *key, const char *value, struct error 
         return error_set(error, -EBADMSG, "its entry %s is damaged", key);
     json_to_strings(json_object_get(json, "names"), names);
     json_to_strings(json_object_get(json, "kins"), series_keys);
+    model.roster = roster_from_json(json_object_get(json, "peers"), model.rank);
     LOCK_SCOPE(&cache->lock);
     struct membership *membership = add(cache, &model);
+    roster_unref(model.roster);
     FOR_EACH (char, series_key, series_keys)
         g_hash_table_add(membership->series_keys, series_key);
     return 0;
@@ -197,6 +203,7 @@ static void serve(struct cache *cache, struct membership *membership)
 {
     struct error error = {""};
     int64_t now = clock_steady();
+    uint64_t sent = membership->member.sent;
     bool look = (membership->leader && lead_report(cache, membership) &&
                  now - membership->failed_at > SECOND) ||
                 is_time_to_look(cache, membership, now);
@@ -212,6 +219,7 @@ static void serve(struct cache *cache, struct membership *membership)
         state_report(cache, "job %s on /%s: %s", membership->id, membership->run, error.message);
 
     LOCK_SCOPE(&cache->lock);
+    membership->answers += membership->member.sent - sent;
     if (rc == JOB_OVER)
         end(membership, "a member has unmounted, or another job has joined the run");
     else if (rc < 0)

@@ -1,12 +1,6 @@
 #include "cache/job/wait.h"
 
 #include "base/path.h"
-#include "cache/model/membership.h"
-
-static bool are_related(const char *left, const char *right)
-{
-    return path_within(left, right) || path_within(right, left);
-}
 
 static char *path_of(const struct notice *notice)
 {
@@ -55,7 +49,7 @@ static void await_job(struct membership *membership, const char *path, enum goal
     if (membership->board)
         FOR_EACH (struct notice, notice, membership->board->notices) {
             g_autofree char *save = path_of(notice);
-            if (notice_has_round(notice) && are_related(save, path) && !own.stalled)
+            if (notice_has_round(notice) && path_overlaps(save, path) && !own.stalled)
                 own = (struct job_wait){why_of(notice), notice->stalled, 0};
         }
     if (!own.why)
@@ -70,7 +64,7 @@ struct job_wait jobs_await(struct cache *cache, const char *path, enum goal goal
 {
     struct job_wait wait = {0};
     FOR_EACH (struct membership, membership, cache->memberships)
-        if (are_related(membership->run, path) && !cache->config->read_only)
+        if (path_overlaps(membership->run, path) && !cache->config->read_only)
             await_job(membership, path, goal, began, &wait);
     return wait;
 }
@@ -97,14 +91,16 @@ static json_t *describe_waiting(struct cache *cache, const struct membership *me
     return waiting;
 }
 
-json_t *jobs_describe(struct cache *cache, const char *path)
+json_t *jobs_describe(struct cache *cache, const char *path, peers_describer *describe_peers)
 {
     json_t *jobs = json_array();
     FOR_EACH (struct membership, membership, cache->memberships)
-        if (are_related(membership->run, path) && !membership->over)
-            json_array_append_new(jobs, json_pack("{ss ss si si so}", "run", membership->run, "job",
-                                                  membership->id, "rank", (int)membership->rank,
-                                                  "nodes", (int)membership->nodes, "waiting",
-                                                  describe_waiting(cache, membership)));
+        if (path_overlaps(membership->run, path) && !membership->over)
+            json_array_append_new(jobs,
+                                  json_pack("{ss ss si si so so?}", "run", membership->run, "job",
+                                            membership->id, "rank", (int)membership->rank, "nodes",
+                                            (int)membership->nodes, "waiting",
+                                            describe_waiting(cache, membership), "peers",
+                                            describe_peers(cache, membership)));
     return jobs;
 }

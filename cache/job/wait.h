@@ -1,7 +1,7 @@
 /* Lets commands wait for, and describe, the jobs that this node is in. Called locked. */
 #pragma once
 
-#include "cache/model/state.h"
+#include "cache/model/membership.h"
 
 enum goal {
     GOAL_SETTLED, /* every save without a writer is sealed or torn */
@@ -20,5 +20,7 @@ struct job_wait {
  * above or below `path` poll the archive more often. */
 struct job_wait jobs_await(struct cache *cache, const char *path, enum goal goal, int64_t began);
 
-/* An array, the caller's, of {run, job, rank, nodes, waiting: [{path, why, stalled}]}. */
-json_t *jobs_describe(struct cache *cache, const char *path);
+typedef json_t *peers_describer(struct cache *cache, const struct membership *membership);
+
+/* An array, the caller's, of {run, job, rank, nodes, waiting: [{path, why, stalled}], peers}. */
+json_t *jobs_describe(struct cache *cache, const char *path, peers_describer *describe_peers);

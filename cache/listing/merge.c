@@ -208,6 +208,36 @@ static bool note_absent(struct cache *cache, struct unit *unit, const struct rec
     return false;
 }
 
+/* In a shared run, the archive lags behind what peers have told one another. Taking such a record
+ * could bring back a name that has been removed. */
+static bool is_behind_peers(struct cache *cache, const struct unit *unit,
+                            const struct manifest *current)
+{
+    const struct membership *membership = membership_sharing(cache, unit->directory);
+    if (!membership)
+        return false;
+    const char *discarded = g_hash_table_lookup(membership->discarded, unit->key);
+    if (unit_is_save(unit))
+        return discarded && *discarded &&
+               (g_str_equal(discarded, current->id.text) ||
+                (g_str_equal(discarded, current->round.text) &&
+                 token_equal(&current->writer, &current->round)));
+    return roster_has_writer(membership->roster, &current->writer) &&
+           (unit->kind != KIND_DIRECTORY || unit->members->len == 0);
+}
+
+/* Whether rank 0 has just committed a save whose directory a peer had removed or renamed. */
+static bool has_left_shared_run(struct cache *cache, const struct unit *unit,
+                                const struct manifest *current)
+{
+    const struct entry *top = manifest_first(current);
+    g_autofree char *path = path_join(unit->directory, top->path);
+    return unit->commit_hook_pending && top->type == ENTRY_DIRECTORY &&
+           membership_sharing(cache, unit->directory) &&
+           !g_hash_table_contains(cache->members, path) &&
+           !g_hash_table_contains(cache->changed, path);
+}
+
 enum step {
     STEP_NONE,
     STEP_TAKE,
@@ -236,6 +266,11 @@ static enum step decide(struct merger *merger, const struct record *record, stru
     *found = *found ? *found : unit_ref(unit);
 
     part_learn(cache, unit, record);
+    if (current && has_left_shared_run(cache, unit, current)) {
+        unit->commit_hook_pending = false;
+        unit->base = current->id;
+        unit_changed(cache, unit);
+    }
     ours = current && token_equal(&current->id, &unit->base);
     if (ours || has_own_changes(unit)) {
         /* For a loose file, the stored record is what the next commit is conditional on, so another
@@ -245,7 +280,8 @@ static enum step decide(struct merger *merger, const struct record *record, stru
         return STEP_NONE;
     }
     if (current)
-        return unit_claim(cache, unit) ? STEP_TAKE : STEP_NONE;
+        return !is_behind_peers(cache, unit, current) && unit_claim(cache, unit) ? STEP_TAKE
+                                                                                 : STEP_NONE;
     return note_absent(cache, unit, record) ? STEP_LEAVE : STEP_NONE;
 }
 
@@ -255,6 +291,7 @@ static int merge_record(struct merger *merger, const struct record *record, stru
 {
     struct cache *cache = merger->cache;
     auto_unit struct unit *unit = known ? unit_ref(known) : NULL;
+    cache->peers->absorb(cache, record);
     enum step step = decide(merger, record, &unit);
     if (step == STEP_LEAVE)
         (void)drop_unit(cache, unit, is_unwanted, "it is no longer in the archive");
@@ -292,10 +329,11 @@ static int merge_foreign_directory(struct merger *merger, const char *name)
     {
         LOCK_SCOPE(&merger->cache->lock);
         const struct unit *unit = unit_find(merger->cache, merger->directory, name, KIND_DIRECTORY);
-        if (unit) {
+        if (unit)
             g_hash_table_add(merger->seen, g_strdup(unit->key));
+        /* In a shared run, the keys may be those of a peer's files that are about to go. */
+        if (unit || membership_sharing(merger->cache, merger->directory))
             return 0;
-        }
     }
     g_autofree char *record_name = g_strconcat(name, "/", NULL);
     auto_record struct record *record = record_new(merger->directory, record_name);

@@ -175,6 +175,9 @@ static int deliver(struct cache *cache, struct unit *unit, const struct commit *
         rc = part_deliver(cache->store, commit, error);
     LOCK_SCOPE(&cache->lock);
     unit->part.delivered = rc == 0;
+    struct membership *membership = membership_of(cache, unit);
+    if (membership)
+        membership->answers += rc == 0;
     /* Another node took the key meanwhile, so the next try picks a spare one. */
     return rc == -ESTALE ? UNIT_CHANGED : rc;
 }
@@ -209,7 +212,9 @@ int task_commit(struct cache *cache, struct unit *unit, struct error *error)
         expired = base ? NULL : cold_expired(cache, unit);
         commit.base = base ? base : expired;
         commit.origins = origins = find_origins(cache, unit, formers);
-        commit.overrule = unit->plan.overrule;
+        /* Peers have already settled whose version of a loose file stands. */
+        commit.overrule =
+            unit->plan.overrule || (loose && membership_sharing(cache, unit->directory));
         g_autofree char *inside = path_join(unit->directory, unit->name);
         commit.defers = unit->kind == KIND_DIRECTORY && membership_follows(cache, inside);
         commit.trash_replaced = unit->trash_base && base &&

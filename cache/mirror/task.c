@@ -46,6 +46,9 @@ static enum task retirement(struct cache *cache, const struct unit *unit, bool r
 /* Returns TASK_NONE once nothing more is to be removed from the archive. */
 static enum task task_of_removed(struct cache *cache, const struct unit *unit)
 {
+    if (unit->superseded && !unit->sending)
+        return unit->record && membership_sharing(cache, unit->directory) ? TASK_DORMANT
+                                                                          : TASK_NONE;
     const struct manifest *retiree = task_retiree(cache, unit);
     const struct manifest *last = unit->sealed    ? unit->sealed
                                   : unit->sending ? unit->sending

@@ -26,14 +26,9 @@ static void free_name(void *item)
     g_free(name);
 }
 
-static int compare_paths(const void *left, const void *right, void *unused G_GNUC_UNUSED)
-{
-    return strcmp(left, right);
-}
-
 GTree *dropped_new(void)
 {
-    return g_tree_new_full(compare_paths, NULL, g_free, free_name);
+    return path_tree_new(free_name);
 }
 
 static bool any_is_running(const struct writers *writers)
@@ -44,12 +39,6 @@ static bool any_is_running(const struct writers *writers)
     return false;
 }
 
-static void remove_all(struct cache *cache, const GPtrArray *paths)
-{
-    FOR_EACH (char, path, paths)
-        g_tree_remove(cache->dropped, path);
-}
-
 static void make_room(struct cache *cache)
 {
     g_autoptr(GPtrArray) paths = g_ptr_array_new();
@@ -58,7 +47,8 @@ static void make_room(struct cache *cache)
         if (name->serial + MAX_NAMES / 2 < cache->dropped_count)
             g_ptr_array_add(paths, g_tree_node_key(at));
     }
-    remove_all(cache, paths);
+    FOR_EACH (char, path, paths)
+        g_tree_remove(cache->dropped, path);
 }
 
 void dropped_add(struct cache *cache, const struct unit *unit)
@@ -114,13 +104,5 @@ bool dropped_stat(struct cache *cache, const char *path, uint64_t process, struc
 void dropped_forget(struct cache *cache, const char *path)
 {
     CHECK_LOCKED(cache);
-    if (g_tree_nnodes(cache->dropped) == 0)
-        return;
-    g_autofree char *prefix = g_strconcat(path, "/", NULL);
-    g_autoptr(GPtrArray) below = g_ptr_array_new();
-    for (GTreeNode *at = g_tree_lower_bound(cache->dropped, prefix);
-         at && g_str_has_prefix(g_tree_node_key(at), prefix); at = g_tree_node_next(at))
-        g_ptr_array_add(below, g_tree_node_key(at));
-    remove_all(cache, below);
-    g_tree_remove(cache->dropped, path);
+    path_tree_remove(cache->dropped, path);
 }

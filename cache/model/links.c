@@ -255,7 +255,8 @@ static bool may_restore(struct cache *cache, const char *path, const struct entr
         return !unit && !g_hash_table_contains(cache->changed, path);
     return link->entry && !link->gone_at && !(unit && unit_has_writer(unit)) &&
            (link->entry->mtime < pointer->mtime ||
-            !g_hash_table_contains(cache->members, link->target));
+            !(g_hash_table_contains(cache->members, link->target) || cache->assigning ||
+              g_hash_table_contains(cache->changed, link->target)));
 }
 
 /* Copies of the newest pointer of each name, where the tree lacks it. */

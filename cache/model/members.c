@@ -117,6 +117,7 @@ bool members_add(struct cache *cache, struct unit *unit, const char *path)
         members_note_subtree_gone(cache, path);
     else if (previous)
         lose_member(cache, previous, path);
+    unit->superseded = false;
     char *member = g_strdup(path);
     g_ptr_array_add(unit->members, member);
     g_hash_table_insert(cache->members, member, unit);

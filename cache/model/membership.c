@@ -15,10 +15,11 @@ void membership_remember(struct cache *cache, const struct membership *membershi
     json_t *series_keys = json_array();
     FOR_EACH_VALUE (char, series_key, membership->series_keys)
         json_array_append_new(series_keys, json_string(series_key));
-    json_auto_t *json = json_pack("{ss ss ss si si so so}", "run", membership->run, "id",
-                                  membership->id, "job", membership->job.text, "rank",
-                                  (int)membership->rank, "nodes", (int)membership->nodes, "names",
-                                  json_from_strings(membership->names), "kins", series_keys);
+    json_auto_t *json = json_pack(
+        "{ss ss ss si si so so so*}", "run", membership->run, "id", membership->id, "job",
+        membership->job.text, "rank", (int)membership->rank, "nodes", (int)membership->nodes,
+        "names", json_from_strings(membership->names), "kins", series_keys, "peers",
+        membership->roster ? roster_to_json(membership->roster) : NULL);
     g_autofree char *key = membership_index_key(membership);
     g_autofree char *text = json_dumps(json, JSON_COMPACT);
     index_put(cache->index, key, text);
@@ -50,6 +51,12 @@ bool membership_follows(const struct cache *cache, const char *directory)
     CHECK_LOCKED(cache);
     const struct membership *membership = membership_covering(cache, directory);
     return membership && membership->rank > 0;
+}
+
+struct membership *membership_sharing(const struct cache *cache, const char *directory)
+{
+    struct membership *membership = membership_covering(cache, directory);
+    return membership && membership->roster ? membership : NULL;
 }
 
 void membership_note_change(struct cache *cache, struct unit *unit, bool written)

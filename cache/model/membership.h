@@ -8,6 +8,7 @@
 
 #include "cache/model/unit.h"
 #include "job/leader.h"
+#include "peer/roster.h"
 
 #define JOIN_ADVICE "if other nodes write the rest of it, run `ckptfs join` on each before training"
 
@@ -20,13 +21,17 @@ struct membership {
     struct token job;
     unsigned rank;
     unsigned nodes;
-    GPtrArray *names; /* of the nodes; empty except on rank 0 */
+    GPtrArray *names;      /* of the nodes; empty except on rank 0 */
+    struct roster *roster; /* NULL unless the nodes are peers */
 
     GHashTable *series_keys; /* kept in the index: a set of the series keys of saves that this node
                                 had parts in */
     GHashTable *watched; /* references to the saves that have changed, until they are dealt with */
     struct board *board; /* as last read, or NULL */
     bool over;
+    uint64_t answers;      /* counts what this node has put in the archive for rank 0 */
+    GHashTable *discarded; /* by a save's key, the id of its manifest or round that a peer changed
+                              or removed */
 
     /* On the steady clock. */
     int64_t read_at;   /* when the last look that succeeded began */
@@ -64,6 +69,9 @@ struct membership *membership_covering(const struct cache *cache, const char *di
 struct membership *membership_of(const struct cache *cache, const struct unit *unit);
 /* Whether the directory is under a job in which this node is not rank 0. */
 bool membership_follows(const struct cache *cache, const char *directory);
+
+/* The membership whose nodes share `directory` as peers, or NULL. */
+struct membership *membership_sharing(const struct cache *cache, const char *directory);
 
 /* The unit was written to, or with `written` false, changed in some other way. */
 void membership_note_change(struct cache *cache, struct unit *unit, bool written);

@@ -95,9 +95,19 @@ void part_learn(struct cache *cache, struct unit *unit, const struct record *rec
     if (part_has_landed(unit) && record_find(record, MANIFEST_CURRENT))
         return;
 
+    /* The last daemon put the union in the tree, and died before it told the index. */
+    if (unit_is_orphan(unit)) {
+        unit_set_due(cache, unit, false);
+        end_submission(cache, unit);
+        return;
+    }
+
     /* The save has been removed or written again here, or has already left the archive. */
     unit->base = landed->id;
-    if (unit->sealed && !part_has_changed(unit)) {
+    /* A peer keeps its part, since its tree lacks the other nodes' files. */
+    bool keeps_part =
+        unit_follows(unit) && !unit_is_removed(unit) && membership_sharing(cache, unit->directory);
+    if (unit->sealed && !part_has_changed(unit) && !keeps_part) {
         unit_set_due(cache, unit, false);
         unit_set_sealed(cache, unit, unit_is_removed(unit) ? NULL : landed);
     }
@@ -123,14 +133,18 @@ void part_absorb(struct cache *cache, struct unit *unit, const struct manifest *
     }
 }
 
-const struct notice *part_expected(struct cache *cache, const char *directory, const char *name)
+const struct notice *part_expected(struct cache *cache, const char *directory, const char *name,
+                                   bool provisional)
 {
     CHECK_LOCKED(cache);
     const struct membership *membership = membership_covering(cache, directory);
-    if (membership && membership->rank > 0 && membership->board)
-        FOR_EACH (struct notice, notice, membership->board->notices)
-            if (notice->series && g_str_equal(notice->directory, directory) &&
-                g_ptr_array_find_with_equal_func(notice->covers, name, g_str_equal, NULL))
-                return notice;
+    if (!membership || !membership->board ||
+        !(membership->roster || (membership->rank > 0 && provisional)))
+        return NULL;
+    FOR_EACH (struct notice, notice, membership->board->notices)
+        if ((provisional ? notice->series || membership->roster : notice->state < NOTICE_SKIP) &&
+            g_str_equal(notice->directory, directory) &&
+            g_ptr_array_find_with_equal_func(notice->covers, name, g_str_equal, NULL))
+            return notice;
     return NULL;
 }

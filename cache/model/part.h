@@ -23,5 +23,7 @@ void part_learn(struct cache *cache, struct unit *unit, const struct record *rec
 void part_absorb(struct cache *cache, struct unit *unit, const struct manifest *part,
                  enum reason reason);
 
-/* Whether a directory that holds no tensor data here is a checkpoint on rank 0. Borrowed. */
-const struct notice *part_expected(struct cache *cache, const char *directory, const char *name);
+/* Whether a directory that holds no tensor data here is a save on the board. Without peers, it
+ * must also be `provisional`. Borrowed. */
+const struct notice *part_expected(struct cache *cache, const char *directory, const char *name,
+                                   bool provisional);

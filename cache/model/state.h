@@ -4,18 +4,35 @@
  * sealer assigns those to units and compares each with its last sealed generation, the scheduler
  * applies the policy, and the workers bring the archive into line.
  *
- * Locks are taken in this order: the jobs' lock; the sealer's or flush_lock; the disk's tree_lock
- * and mark_lock; `lock`; and then any that guards one table alone. Only the jobs' lock is held
- * while waiting for the network. flush_lock is held during a sync, and so is mark_lock before a
- * sealed file is written in place. In a comment, "locked" means that the caller holds `lock`. */
+ * Locks are taken in this order: the jobs' lock or a shared run's `reporting`; the sealer's or
+ * flush_lock; the disk's tree_lock and mark_lock; `lock`; and then any that guards one table alone.
+ * Only those first two are held while waiting for the network. flush_lock is held during a sync,
+ * and so is mark_lock before a sealed file is written in place. In a comment, "locked" means that
+ * the caller holds `lock`. */
 #pragma once
 
 #include "backends/archive/record.h"
 #include "cache/disk/disk.h"
 #include "cache/disk/index.h"
+#include "job/union.h"
 
 /* The result of work on a unit that was touched meanwhile. It is no fault: try again later. */
 #define UNIT_CHANGED (-EAGAIN)
+
+struct cache;
+
+/* What peers/ does for the rooms before it. The functions are not called locked. */
+struct peer_hooks {
+    const struct source_ops *source;
+    union_view *view;
+    /* Called before rank 0 commits a union. It gives -EAGAIN to wait, or UNION_NOT_WHOLE. */
+    int (*check_union)(struct cache *cache, const struct manifest *merged, const char *directory,
+                       struct error *error);
+    /* Makes the changes that rank 0 has logged. Returns false if it cannot be reached. */
+    bool (*catch_up)(struct cache *cache, const char *run);
+    /* Called before a record that was just read is merged into the tree. */
+    void (*absorb)(struct cache *cache, const struct record *record);
+};
 
 struct cache {
     /* Fixed once open. */
@@ -27,6 +44,7 @@ struct cache {
     GArray *threads;
     /* Whether a stub with this content is being read. The fetcher supplies it. Called locked. */
     bool (*is_being_fetched)(struct cache *cache, const struct token *content);
+    const struct peer_hooks *peers;
 
     /* What only one room needs, and those after it. Each room's header defines its own. */
     struct fetcher *fetcher;
@@ -36,6 +54,7 @@ struct cache {
     struct listers *listers;
     struct jobs *jobs;
     struct open_files *open_files;
+    struct shared_runs *shared_runs;
 
     atomic_bool cancelled;
     atomic_bool archive_checked;    /* its format is known to be ours, so it may be written */

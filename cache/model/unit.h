@@ -147,6 +147,8 @@ struct unit {
     bool owns_tidying;        /* this node made the last change to its record */
     char *awaited;            /* what its part is waiting for, for people */
     char *former_series_key;  /* if the part was renamed */
+    bool superseded; /* a loose file that left the tree for a peer's version, and so is not retired
+                      */
 
     bool stored;        /* the index has an entry for it */
     GPtrArray *indexed; /* the manifests whose entries are in cache->contents */

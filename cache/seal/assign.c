@@ -136,17 +136,26 @@ static bool claim(struct placement *placement, const char *directory, const char
     return true;
 }
 
-/* In a job, what this node writes to a checkpoint need not look like one. */
+/* In a job, what this node writes to a checkpoint need not look like one. The board tells,
+ * or among peers, that this node has discarded its copy of it. */
 static void classify_as_part(struct cache *cache, const char *directory, const char *name,
                              struct classification *class)
 {
     LOCK_SCOPE(&cache->lock);
-    const struct notice *notice = part_expected(cache, directory, name);
-    if (!notice)
+    const struct notice *notice = part_expected(cache, directory, name, class->provisional);
+    const struct membership *membership = membership_sharing(cache, directory);
+    auto_numbering struct numbering numbering = {0};
+    g_autofree char *key = membership && name_number(name, true, &numbering)
+                               ? unit_key(directory, numbering.save, KIND_CHECKPOINT)
+                               : NULL;
+    if (!notice && !(key && g_hash_table_contains(membership->discarded, key)))
         return;
+    const char *series = notice ? notice->series : numbering.series;
     classification_clear(class);
-    *class = (struct classification){ROLE_CHECKPOINT, g_strdup(notice->name),
-                                     g_strdup(notice->series), notice->step, false};
+    *class =
+        (struct classification){series ? ROLE_CHECKPOINT : ROLE_UNNUMBERED,
+                                g_strdup(notice ? notice->name : numbering.save), g_strdup(series),
+                                notice ? notice->step : numbering.step, false};
 }
 
 /* A directory with no tensor data is a save that was cut short if it is named as the next of a
@@ -206,7 +215,7 @@ static int classify(struct placement *placement, const char *path)
 
     if (class.role == ROLE_CHECKPOINT)
         keep_sealed_grouping(cache, path, &class);
-    if (class.role == ROLE_DIRECTORY && class.provisional)
+    if (class.role == ROLE_DIRECTORY)
         classify_as_part(cache, directory, path_name(path), &class);
     if (class.role == ROLE_DIRECTORY && class.provisional)
         classify_as_begun(cache, directory, path_name(path), &class);

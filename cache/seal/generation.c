@@ -13,6 +13,14 @@
 /* A trainer that moves its save into the mount starts to do so within this time of writing it. */
 #define TRAINER_MOVE_TIME (10 * SECOND)
 
+/* Among peers, rank 0's tree can get other nodes' files from the record, without sealing them. */
+static bool is_absorbed(const struct draft *draft, const struct holder *holder)
+{
+    return holder->unit == draft->unit && holder->archived && holder->entry->part != 0 &&
+           membership_sharing(draft->cache, draft->unit->directory) &&
+           !membership_follows(draft->cache, draft->unit->directory);
+}
+
 /* A file that is where it was keeps its id, and with it its object. */
 static void assign_ids(const struct draft *draft)
 {
@@ -22,8 +30,8 @@ static void assign_ids(const struct draft *draft)
         entry->id = token_new();
         const GPtrArray *holders = contents_holders(draft->cache, &entry->content);
         FOR_EACH (struct holder, holder, holders)
-            if (holder->manifest == draft->unit->sealed && draft->unit->kind != KIND_LOOSE &&
-                g_str_equal(holder->entry->path, entry->path))
+            if ((holder->manifest == draft->unit->sealed || is_absorbed(draft, holder)) &&
+                draft->unit->kind != KIND_LOOSE && g_str_equal(holder->entry->path, entry->path))
                 entry->id = holder->entry->id;
     }
 }

@@ -339,11 +339,13 @@ static bool settle_if_unchanged(const struct draft *draft)
     return true;
 }
 
+/* A part that is saved again in place can have stubs of other nodes' files that a later commit has
+ * replaced. It does not need them. */
 static bool has_orphan(const struct draft *draft)
 {
     LOCK_SCOPE(&draft->cache->lock);
     FOR_EACH_VALUE (struct entry, stub, draft->marks.stubs)
-        if (!contents_source(draft->cache, &stub->content))
+        if (!contents_source(draft->cache, &stub->content) && !part_leaves_out(draft, stub))
             return true;
     return false;
 }

@@ -12,6 +12,7 @@
 #include "cache/model/install.h"
 #include "cache/model/links.h"
 #include "cache/model/members.h"
+#include "cache/model/membership.h"
 #include "cache/model/persist.h"
 #include "formats/classify.h"
 
@@ -55,6 +56,7 @@ static int move_out(struct cache *cache, struct unit *unit, uint64_t touches, in
     if (rc < 0)
         return rc;
     unit->part.unfinished = true;
+    unit->commit_hook_pending &= !membership_sharing(cache, unit->directory);
     if (own)
         disown(cache, unit);
     return 0;
@@ -182,7 +184,11 @@ int aside_own(struct cache *cache, struct unit *unit, const char *why, struct er
         if (unit_is_dirty(unit) || unit->task.busy || (unit->sending && unit->abandoned))
             return UNIT_CHANGED;
         if (unit->members->len == 0) {
+            /* Among peers the name has gone for all, so the last generation must not come back. */
+            const struct membership *shared = membership_sharing(cache, unit->directory);
+            struct token base = shared && shared->rank == 0 ? unit->base : (struct token){""};
             disown(cache, unit);
+            unit->base = base;
             return 0;
         }
         (void)unit_claim(cache, unit);

@@ -1,5 +1,6 @@
 #include "cache/seal/stamp.h"
 
+#include "cache/model/contents.h"
 #include "cache/model/membership.h"
 
 /* Maps each content id to its entry in `manifest`, which may be NULL. */
@@ -11,6 +12,14 @@ static GHashTable *index_contents(const struct manifest *manifest)
             if (entry->content.text[0])
                 g_hash_table_insert(files, entry->content.text, entry);
     return files;
+}
+
+static bool has_files(const struct manifest *manifest)
+{
+    FOR_EACH (struct entry, entry, manifest->entries)
+        if (entry->type == ENTRY_FILE)
+            return true;
+    return false;
 }
 
 static bool has_new_files(const struct manifest *manifest, const struct manifest *before)
@@ -31,6 +40,19 @@ enum extent part_extent(const struct draft *draft, const struct manifest *before
     if (!membership || !((before && before->partial) || has_new_files(draft->manifest, before)))
         return EXTENT_WHOLE;
     return membership->rank == 0 ? EXTENT_FIRST_PART : EXTENT_OTHER_PART;
+}
+
+bool part_leaves_out(const struct draft *draft, const struct entry *entry)
+{
+    if (part_extent(draft, draft->previous) != EXTENT_OTHER_PART)
+        return false;
+    const struct membership *membership = membership_of(draft->cache, draft->unit);
+    const GPtrArray *holders = contents_holders(draft->cache, &entry->content);
+    FOR_EACH (struct holder, holder, holders)
+        if (holder->manifest == draft->previous)
+            return holder->entry->part != membership->rank ||
+                   !token_equal(&draft->previous->job, &membership->job);
+    return false;
 }
 
 static void keep_stamp(struct manifest *manifest, const struct manifest *before)
@@ -68,6 +90,13 @@ void part_stamp(struct draft *draft, const struct manifest *before)
         entry->part = earlier      ? (same_job ? earlier->part : PART_INHERITED)
                       : membership ? membership->rank
                                    : 0;
+        /* Among peers, rank 0 alone brings committed files along to a new name. */
+        const struct holder *source = contents_source(draft->cache, &entry->content);
+        if (membership && membership->roster && membership->rank == 0 && source)
+            entry->part =
+                source->unit != draft->unit || !g_str_equal(source->entry->path, entry->path) ? 0
+                : earlier ? entry->part
+                          : source->entry->part;
     }
     if (!membership) {
         if (!rewritten)
@@ -80,6 +109,8 @@ void part_stamp(struct draft *draft, const struct manifest *before)
         manifest->part = before->part;
         manifest->part.lists = json_deep_copy(before->part.lists);
     }
+    /* Among peers, rank 0 has every save's directory, even if only other nodes write to it. */
+    manifest->part.proven |= membership->roster && membership->rank == 0 && !has_files(manifest);
     manifest->partial = true;
     manifest->job = membership->job;
     manifest->part.rank = membership->rank;

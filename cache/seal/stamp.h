@@ -7,3 +7,5 @@
 enum extent part_extent(const struct draft *draft, const struct manifest *before);
 /* Notes in the draft's manifest which job and which ranks wrote its files. */
 void part_stamp(struct draft *draft, const struct manifest *before);
+/* Locked. Whether the draft is a part, and this entry of it is another node's file. */
+bool part_leaves_out(const struct draft *draft, const struct entry *entry);

@@ -1,4 +1,4 @@
-/* The calls of vfs.h that read and change attributes. */
+/* The calls of local.h that read and change attributes. */
 #include <fcntl.h>
 #include <linux/limits.h>
 #include <sys/xattr.h>
@@ -7,7 +7,7 @@
 #include "cache/disk/mark.h"
 #include "cache/fetch/tier.h"
 #include "cache/model/members.h"
-#include "cache/vfs.h"
+#include "cache/vfs/local.h"
 
 static int note_changed(struct cache *cache, const char *path, int rc)
 {
@@ -20,7 +20,7 @@ static int note_changed(struct cache *cache, const char *path, int rc)
     return 0;
 }
 
-int cache_chmod(struct cache_call *call, const char *path, mode_t mode)
+int local_chmod(struct cache_call *call, const char *path, mode_t mode)
 {
     struct cache *cache = call->cache;
     if (cache_is_view(path))
@@ -30,7 +30,7 @@ int cache_chmod(struct cache_call *call, const char *path, mode_t mode)
         or_errno(fchmodat(cache->disk->tree_fd, path_or_dot(path), mode, AT_SYMLINK_NOFOLLOW)));
 }
 
-int cache_chown(struct cache_call *call, const char *path, uid_t uid, gid_t gid)
+int local_chown(struct cache_call *call, const char *path, uid_t uid, gid_t gid)
 {
     struct cache *cache = call->cache;
     if (cache_is_view(path))
@@ -52,7 +52,7 @@ static int set_stub_mtime(struct cache *cache, const char *path, struct timespec
     return fd < 0 ? fd : mark_write(fd, &mark);
 }
 
-int cache_utimens(struct cache_call *call, const char *path, const struct timespec times[2])
+int local_utimens(struct cache_call *call, const char *path, const struct timespec times[2])
 {
     struct cache *cache = call->cache;
     if (cache_is_view(path))
@@ -67,21 +67,21 @@ int cache_utimens(struct cache_call *call, const char *path, const struct timesp
 
 /* Only user attributes are allowed. ACLs and capabilities are not, because the archive does not
  * store them. */
-static bool is_users(const char *name)
+bool xattr_is_users(const char *name)
 {
     return g_str_has_prefix(name, "user.") && !g_str_has_prefix(name, CACHE_XATTR_PREFIX);
 }
 
-static int check_settable(const char *path, const char *name)
+int xattr_check_settable(const char *path, const char *name)
 {
     if (cache_is_view(path))
         return -EROFS;
-    if (!is_users(name))
+    if (!xattr_is_users(name))
         return g_str_has_prefix(name, CACHE_XATTR_PREFIX) ? -EPERM : -ENOTSUP;
     return g_utf8_validate(name, -1, NULL) ? 0 : -EILSEQ;
 }
 
-static int copy_out(const char *data, size_t length, void *value, size_t size)
+int xattr_copy_out(const char *data, size_t length, void *value, size_t size)
 {
     if (size > 0 && size < length)
         return -ERANGE;
@@ -90,45 +90,45 @@ static int copy_out(const char *data, size_t length, void *value, size_t size)
     return (int)length;
 }
 
-int cache_getxattr(struct cache_call *call, const char *path, const char *name, void *value,
+int local_getxattr(struct cache_call *call, const char *path, const char *name, void *value,
                    size_t size)
 {
     path = cache_view_target(path);
     if (g_str_equal(name, CACHE_XATTR_PREFIX "tier")) {
         const char *tier = tier_name(tier_of_path(call->cache, path));
-        return copy_out(tier, strlen(tier), value, size);
+        return xattr_copy_out(tier, strlen(tier), value, size);
     }
-    if (!is_users(name))
+    if (!xattr_is_users(name))
         return -ENODATA;
     g_autofree char *absolute = path_join(call->cache->disk->tree_path, path);
     return or_errno(lgetxattr(absolute, name, value, size));
 }
 
-int cache_listxattr(struct cache_call *call, const char *path, char *names, size_t size)
+int local_listxattr(struct cache_call *call, const char *path, char *names, size_t size)
 {
     g_autofree char *absolute = path_join(call->cache->disk->tree_path, cache_view_target(path));
     g_autofree char *all = g_malloc(XATTR_LIST_MAX);
     int length = or_errno(llistxattr(absolute, all, XATTR_LIST_MAX));
     g_autoptr(GString) shown = g_string_new(NULL);
     for (int at = 0; at < length; at += (int)strlen(all + at) + 1)
-        if (is_users(all + at))
+        if (xattr_is_users(all + at))
             g_string_append_len(shown, all + at, (gssize)strlen(all + at) + 1);
-    return length < 0 ? length : copy_out(shown->str, shown->len, names, size);
+    return length < 0 ? length : xattr_copy_out(shown->str, shown->len, names, size);
 }
 
-int cache_setxattr(struct cache_call *call, const char *path, const char *name, const void *value,
+int local_setxattr(struct cache_call *call, const char *path, const char *name, const void *value,
                    size_t size, int flags)
 {
     g_autofree char *absolute = path_join(call->cache->disk->tree_path, path);
-    int rc = check_settable(path, name);
+    int rc = xattr_check_settable(path, name);
     return rc < 0 ? rc
                   : note_changed(call->cache, path,
                                  or_errno(lsetxattr(absolute, name, value, size, flags)));
 }
 
-int cache_removexattr(struct cache_call *call, const char *path, const char *name)
+int local_removexattr(struct cache_call *call, const char *path, const char *name)
 {
     g_autofree char *absolute = path_join(call->cache->disk->tree_path, path);
-    int rc = check_settable(path, name);
+    int rc = xattr_check_settable(path, name);
     return rc < 0 ? rc : note_changed(call->cache, path, or_errno(lremovexattr(absolute, name)));
 }

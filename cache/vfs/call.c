@@ -9,6 +9,7 @@
 #include "cache/model/dropped.h"
 #include "cache/model/folder.h"
 #include "cache/model/members.h"
+#include "cache/vfs/local.h"
 
 void cache_enter(struct cache *cache, enum cache_access access)
 {
@@ -44,13 +45,23 @@ int call_defer(struct cache_call *call, int (*prepare)(struct cache_call *, cons
     return CACHE_RETRY;
 }
 
+int call_hand_over(struct cache_call *call, int (*complete)(struct cache_call *, const char *),
+                   const char *argument)
+{
+    call->completes = true;
+    return call_defer(call, complete, argument);
+}
+
 bool cache_should_retry(struct cache_call *call, int *rc)
 {
     if (*rc != CACHE_RETRY)
         return false;
     g_autofree char *path = g_steal_pointer(&call->prepare_path);
-    *rc = call_errno(call->prepare(call, path));
-    return *rc == 0;
+    bool completes = call->completes;
+    call->completes = false;
+    int result = call->prepare(call, path);
+    *rc = completes ? result : call_errno(result);
+    return !completes && *rc == 0;
 }
 
 static int await_filled(struct cache_call *call, const char *directory)
@@ -118,11 +129,11 @@ static int revive_parent(struct cache_call *call, const char *path)
     struct stat attributes;
     if (!call_sees_dropped(call, parent, &attributes) || !S_ISDIR(attributes.st_mode))
         return 0;
-    int rc = cache_mkdir(call, parent, attributes.st_mode & 07777);
+    int rc = local_mkdir(call, parent, attributes.st_mode & 07777);
     return rc == -EEXIST ? 0 : rc;
 }
 
-int call_may_create(struct cache_call *call, const char *path)
+int call_check_name(const char *path)
 {
     if (cache_is_view(path))
         return -EROFS;
@@ -130,7 +141,14 @@ int call_may_create(struct cache_call *call, const char *path)
         return -ENAMETOOLONG;
     if (!g_utf8_validate(path, -1, NULL))
         return -EILSEQ;
-    int rc = g_str_equal(path, ARCHIVE_OWN) ? -EPERM : call_need_parent(call, path);
+    return g_str_equal(path, ARCHIVE_OWN) ? -EPERM : 0;
+}
+
+int call_may_create(struct cache_call *call, const char *path)
+{
+    int rc = call_check_name(path);
+    if (rc == 0)
+        rc = call_need_parent(call, path);
     return rc < 0 ? rc : revive_parent(call, path);
 }
 

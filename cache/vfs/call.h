@@ -15,12 +15,17 @@ int call_errno(int rc);
 /* Returns CACHE_RETRY, to have `prepare` run first with no lock held. */
 int call_defer(struct cache_call *call, int (*prepare)(struct cache_call *, const char *),
                const char *path);
+/* The same, but the call is not repeated: what `complete` returns is its result. */
+int call_hand_over(struct cache_call *call, int (*complete)(struct cache_call *, const char *),
+                   const char *argument);
 /* The first needs the tree to have all the directory's entries, and the second needs it to show
  * whether `path` exists. Each returns 0 if it does, and CACHE_RETRY if a listing is needed. */
 int call_need_filled(struct cache_call *call, const char *directory);
 int call_need_parent(struct cache_call *call, const char *path);
 
-/* The same, for a path that is about to be created; also refuses what cannot be archived. */
+/* Refuses a new name that cannot be archived. */
+int call_check_name(const char *path);
+/* Both that and call_need_parent(), for a path that is about to be created. */
 int call_may_create(struct cache_call *call, const char *path);
 /* Makes the caller the owner of a new entry, and tells the sealer. */
 void call_created(struct cache_call *call, const char *path);

@@ -1,4 +1,4 @@
-/* The calls of vfs.h on open files. */
+/* The calls of local.h on open files. */
 #include "cache/vfs/file.h"
 
 #include <fcntl.h>
@@ -14,6 +14,7 @@
 #include "cache/model/series.h"
 #include "cache/vfs/call.h"
 #include "cache/vfs/copy_on_write.h"
+#include "cache/vfs/local.h"
 #include "formats/pointer.h"
 
 #define KEPT_FLAGS (O_ACCMODE | O_SYNC | O_DSYNC)
@@ -30,12 +31,10 @@ struct cache_file {
     bool writer;
     bool exact; /* nothing is read ahead for it */
     char *path; /* a writer's, to tell the sealer when it closes; under the cache's lock */
+    /* As local_file_path() last found them; under the cache's lock. */
+    off_t seen_size;
+    int64_t seen_mtime;
 };
-
-static bool writes(int flags)
-{
-    return (flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC;
-}
 
 /* -EIO for a file that the disk has lost or damaged. */
 static int check_readable(struct cache *cache, int fd, const struct stat *attributes)
@@ -52,7 +51,7 @@ static int check_readable(struct cache *cache, int fd, const struct stat *attrib
 static int wrap(struct cache *cache, int fd, const char *path, int flags, struct cache_file **file)
 {
     auto_close int owned = fd;
-    bool writer = writes(flags);
+    bool writer = open_writes(flags);
     struct stat attributes;
     struct stub *stub = NULL;
     int rc = or_errno(fstat(fd, &attributes));
@@ -71,6 +70,7 @@ static int wrap(struct cache *cache, int fd, const char *path, int flags, struct
                                  .inode = attributes.st_ino,
                                  .stub = stub,
                                  .writer = writer,
+                                 .seen_size = -1,
                                  .exact = flags & O_DSYNC,
                                  .path = writer ? g_strdup(path) : NULL};
     LOCK_SCOPE(&cache->lock);
@@ -157,19 +157,19 @@ static int create(struct cache_call *call, const char *path, int flags, mode_t m
     return fd;
 }
 
-int cache_file_open(struct cache_call *call, const char *path, int flags, mode_t mode,
+int local_file_open(struct cache_call *call, const char *path, int flags, mode_t mode,
                     struct cache_file **file)
 {
     struct cache *cache = call->cache;
-    if (cache_is_view(path) && (writes(flags) || flags & O_CREAT))
+    if (cache_is_view(path) && (open_writes(flags) || flags & O_CREAT))
         return -EROFS;
     path = cache_view_target(path);
     int fd = flags & O_CREAT ? create(call, path, flags, mode) : -EEXIST;
     if (fd == -EEXIST && (flags & (O_CREAT | O_EXCL)) != (O_CREAT | O_EXCL))
-        fd = writes(flags) ? open_to_write(call, path, flags)
-                           : open_as_owner(cache->disk->tree_fd, path, O_RDONLY | O_NONBLOCK);
+        fd = open_writes(flags) ? open_to_write(call, path, flags)
+                                : open_as_owner(cache->disk->tree_fd, path, O_RDONLY | O_NONBLOCK);
     struct stat dropped;
-    if (fd == -ENOENT && writes(flags) && call_sees_dropped(call, path, &dropped)) {
+    if (fd == -ENOENT && open_writes(flags) && call_sees_dropped(call, path, &dropped)) {
         /* The kernel then looks the name up again, and can create it. */
         LOCK_SCOPE(&cache->lock);
         dropped_forget(cache, path);
@@ -181,17 +181,47 @@ int cache_file_open(struct cache_call *call, const char *path, int flags, mode_t
     return rc;
 }
 
+int local_file_adopt(struct cache *cache, int fd, int flags, struct cache_file **file)
+{
+    return fd < 0 ? fd : wrap(cache, fd, NULL, flags, file);
+}
+
+struct cache *local_file_cache(const struct cache_file *file)
+{
+    return file->cache;
+}
+
+bool local_file_is_writer(const struct cache_file *file)
+{
+    return file->writer;
+}
+
+char *local_file_path(struct cache_file *file, bool *changed)
+{
+    struct cache *cache = file->cache;
+    struct stat named;
+    LOCK_SCOPE(&cache->lock);
+    if (!file->path || fstatat(cache->disk->tree_fd, file->path, &named, AT_SYMLINK_NOFOLLOW) < 0 ||
+        named.st_ino != file->inode)
+        return NULL;
+    int64_t mtime = clock_from_timespec(named.st_mtim);
+    *changed = named.st_size != file->seen_size || mtime != file->seen_mtime;
+    file->seen_size = named.st_size;
+    file->seen_mtime = mtime;
+    return g_strdup(file->path);
+}
+
 int cache_file_reopen(struct cache_file *file, int flags, struct cache_file **again)
 {
     struct mark mark = {0};
-    int rc = writes(flags) ? mark_read(file->fd, &mark) : 0;
+    int rc = open_writes(flags) ? mark_read(file->fd, &mark) : 0;
     if (rc < 0 || mark_exists(&mark))
         return rc < 0 ? rc : -ESTALE;
-    int fd = reopen_as_owner(file->fd, flags & (KEPT_FLAGS | O_TRUNC));
-    return fd < 0 ? fd : wrap(file->cache, fd, NULL, flags, again);
+    return local_file_adopt(file->cache, reopen_as_owner(file->fd, flags & (KEPT_FLAGS | O_TRUNC)),
+                            flags, again);
 }
 
-void cache_file_close(struct cache_file *file)
+void local_file_close(struct cache_file *file)
 {
     struct cache *cache = file->cache;
     struct stat attributes;
@@ -285,7 +315,7 @@ void file_close_all(struct cache *cache)
 {
     g_autoptr(GList) files = g_hash_table_get_values(cache->open_files->all);
     for (const GList *at = files; at; at = at->next)
-        cache_file_close(at->data);
+        local_file_close(at->data);
 }
 
 struct open_files *open_files_new(void)

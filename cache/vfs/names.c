@@ -1,5 +1,5 @@
-/* The calls of vfs.h that look up, make, remove and rename entries. */
-#include "cache/vfs.h"
+/* The calls of local.h that look up, make, remove and rename entries. */
+#include "cache/vfs/local.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -19,7 +19,7 @@
 #include "cache/vfs/file.h"
 #include "cache/vfs/view.h"
 
-int cache_stat(struct cache_call *call, const char *path, struct stat *attributes)
+int local_stat(struct cache_call *call, const char *path, struct stat *attributes)
 {
     struct cache *cache = call->cache;
     /* The kernel is not told when something moves to another tier. */
@@ -45,7 +45,7 @@ int cache_stat(struct cache_call *call, const char *path, struct stat *attribute
     return rc;
 }
 
-int cache_readlink(struct cache_call *call, const char *path, char **target)
+int local_readlink(struct cache_call *call, const char *path, char **target)
 {
     char text[PATH_MAX];
     int length = or_errno(
@@ -61,7 +61,7 @@ static int freshen(struct cache_call *call, const char *path)
     return 0;
 }
 
-int cache_opendir(struct cache_call *call, const char *path)
+int local_opendir(struct cache_call *call, const char *path)
 {
     struct cache *cache = call->cache;
     if (cache_is_view(path))
@@ -78,7 +78,8 @@ int cache_opendir(struct cache_call *call, const char *path)
     }
     int fd = open_as_owner(cache->disk->tree_fd, path, O_RDONLY | O_DIRECTORY);
     struct stat attributes;
-    return fd == -ENOENT && call_sees_dropped(call, path, &attributes) ? view_open_empty() : fd;
+    return fd == -ENOENT && call_sees_dropped(call, path, &attributes) ? view_open_entries(NULL)
+                                                                       : fd;
 }
 
 int cache_readdir(int fd, off_t offset, void *entries, size_t size)
@@ -99,7 +100,7 @@ static int finish_creating(struct cache_call *call, const char *path, int rc)
     return rc;
 }
 
-int cache_mkdir(struct cache_call *call, const char *path, mode_t mode)
+int local_mkdir(struct cache_call *call, const char *path, mode_t mode)
 {
     int rc = call_may_create(call, path);
     return rc < 0 ? rc
@@ -107,7 +108,7 @@ int cache_mkdir(struct cache_call *call, const char *path, mode_t mode)
                                     or_errno(mkdirat(call->cache->disk->tree_fd, path, mode)));
 }
 
-int cache_mknod(struct cache_call *call, const char *path, mode_t mode, dev_t device)
+int local_mknod(struct cache_call *call, const char *path, mode_t mode, dev_t device)
 {
     int rc = call_may_create(call, path);
     return rc < 0
@@ -116,7 +117,7 @@ int cache_mknod(struct cache_call *call, const char *path, mode_t mode, dev_t de
                                  or_errno(mknodat(call->cache->disk->tree_fd, path, mode, device)));
 }
 
-int cache_symlink(struct cache_call *call, const char *target, const char *path)
+int local_symlink(struct cache_call *call, const char *target, const char *path)
 {
     int rc = g_utf8_validate(target, -1, NULL) ? call_may_create(call, path) : -EILSEQ;
     if (rc == 0)
@@ -127,7 +128,7 @@ int cache_symlink(struct cache_call *call, const char *target, const char *path)
     return rc;
 }
 
-int cache_link(struct cache_call *call, const char *from, const char *to)
+int local_link(struct cache_call *call, const char *from, const char *to)
 {
     struct cache *cache = call->cache;
     int rc = cache_is_view(from) ? -EROFS : call_may_create(call, to);
@@ -139,7 +140,7 @@ int cache_link(struct cache_call *call, const char *from, const char *to)
     return 0;
 }
 
-static int remove_entry(struct cache_call *call, const char *path, int flags)
+int local_remove(struct cache_call *call, const char *path, int flags)
 {
     struct cache *cache = call->cache;
     if (cache_is_view(path))
@@ -162,15 +163,15 @@ static int remove_entry(struct cache_call *call, const char *path, int flags)
     return 0;
 }
 
-int cache_unlink(struct cache_call *call, const char *path)
+int local_unlink(struct cache_call *call, const char *path)
 {
-    return remove_entry(call, path, 0);
+    return local_remove(call, path, 0);
 }
 
-int cache_rmdir(struct cache_call *call, const char *path)
+int local_rmdir(struct cache_call *call, const char *path)
 {
     int rc = call_need_filled(call, path);
-    return rc < 0 ? rc : remove_entry(call, path, AT_REMOVEDIR);
+    return rc < 0 ? rc : local_remove(call, path, AT_REMOVEDIR);
 }
 
 static int await_subtree(struct cache_call *call, const char *path)
@@ -179,18 +180,15 @@ static int await_subtree(struct cache_call *call, const char *path)
     return lister_await_tree(call->cache, path, &patience, NULL);
 }
 
-/* Sets `*directory` and `*inode`. A directory must be listed in full first, or its unlisted entries
- * would stay in the archive under the old name. */
-static int prepare_to_move(struct cache_call *call, const char *path, bool *directory, ino_t *inode)
+/* A directory must be listed in full before it moves, or its unlisted entries would stay in the
+ * archive under the old name. */
+static int need_subtree(struct cache_call *call, const char *path)
 {
-    struct stat attributes = {0};
-    int rc = or_errno(fstatat(call->cache->disk->tree_fd, path, &attributes, AT_SYMLINK_NOFOLLOW));
-    if (rc < 0 && !file_is_missing(rc))
-        return rc;
-    *directory = S_ISDIR(attributes.st_mode);
-    *inode = attributes.st_ino;
+    struct stat attributes;
+    if (fstatat(call->cache->disk->tree_fd, path, &attributes, AT_SYMLINK_NOFOLLOW) < 0)
+        return file_is_missing(-errno) ? 0 : -errno;
     LOCK_SCOPE(&call->cache->lock);
-    return *directory && folder_find_unfilled(call->cache, path)
+    return S_ISDIR(attributes.st_mode) && folder_find_unfilled(call->cache, path)
                ? call_defer(call, await_subtree, path)
                : 0;
 }
@@ -203,24 +201,32 @@ static void note_moved_away(struct cache *cache, const char *path, bool director
         members_note_gone(cache, path);
 }
 
-int cache_rename(struct cache_call *call, const char *from, const char *to, unsigned flags)
+int local_rename(struct cache_call *call, const char *from, const char *to, unsigned flags)
 {
-    struct cache *cache = call->cache;
-    bool from_directory = false;
-    bool to_directory = false;
-    ino_t from_inode = 0;
-    ino_t to_inode = 0;
     int rc = cache_is_view(from) ? -EROFS : call_may_create(call, to);
     if (rc == 0)
-        rc = prepare_to_move(call, from, &from_directory, &from_inode);
+        rc = need_subtree(call, from);
     if (rc == 0)
-        rc = prepare_to_move(call, to, &to_directory, &to_inode);
-    if (rc == 0)
-        rc = or_errno(renameat2(cache->disk->tree_fd, from, cache->disk->tree_fd, to, flags));
-    if (rc != 0 || from_inode == to_inode)
-        return rc;
+        rc = need_subtree(call, to);
+    return rc < 0 ? rc : local_move(call, from, to, flags);
+}
 
-    writeback_note_unlinked(cache->disk, to_inode);
+int local_move(struct cache_call *call, const char *from, const char *to, unsigned flags)
+{
+    struct cache *cache = call->cache;
+    int tree_fd = cache->disk->tree_fd;
+    struct stat moved = {0};
+    struct stat replaced = {0};
+    if (fstatat(tree_fd, from, &moved, AT_SYMLINK_NOFOLLOW) < 0 ||
+        (fstatat(tree_fd, to, &replaced, AT_SYMLINK_NOFOLLOW) < 0 && errno != ENOENT) ||
+        renameat2(tree_fd, from, tree_fd, to, flags) < 0)
+        return -errno;
+    if (moved.st_ino == replaced.st_ino)
+        return 0;
+
+    writeback_note_unlinked(cache->disk, replaced.st_ino);
+    bool from_directory = S_ISDIR(moved.st_mode);
+    bool to_directory = S_ISDIR(replaced.st_mode);
     bool exchange = flags & RENAME_EXCHANGE;
     {
         LOCK_SCOPE(&cache->lock);

@@ -52,17 +52,16 @@ void view_add_entry(GByteArray *entries, const char *name, ino_t inode, mode_t m
 
 int view_opendir(struct cache_call *call, const char *path)
 {
-    const struct view *view = find(path);
     g_autoptr(GByteArray) entries = g_byte_array_new();
-    int rc = view->list(call, below_name(path), entries);
-    auto_close int fd = rc < 0 ? rc : or_errno(memfd_create(view->name, MFD_CLOEXEC));
-    rc = fd < 0 ? fd : file_write_exactly(fd, entries->data, entries->len, 0);
-    return rc < 0 ? rc : steal_fd(&fd);
+    int rc = find(path)->list(call, below_name(path), entries);
+    return rc < 0 ? rc : view_open_entries(entries);
 }
 
-int view_open_empty(void)
+int view_open_entries(const GByteArray *entries)
 {
-    return or_errno(memfd_create("empty", MFD_CLOEXEC));
+    auto_close int fd = or_errno(memfd_create("listing", MFD_CLOEXEC));
+    int rc = fd < 0 || !entries ? fd : file_write_exactly(fd, entries->data, entries->len, 0);
+    return rc < 0 ? rc : steal_fd(&fd);
 }
 
 int view_readdir(int fd, off_t offset, void *entries, size_t size)

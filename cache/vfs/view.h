@@ -23,7 +23,7 @@ void view_add_entry(GByteArray *entries, const char *name, ino_t inode, mode_t m
 /* As in vfs.h, for paths of which cache_is_view() is true. */
 int view_stat(struct cache_call *call, const char *path, struct stat *attributes);
 int view_opendir(struct cache_call *call, const char *path);
-/* A descriptor like that, of a directory with no entries. */
-int view_open_empty(void);
+/* A descriptor like that, of a directory with these entries, or with none if NULL. */
+int view_open_entries(const GByteArray *entries);
 /* The same on a descriptor from view_opendir(). */
 int view_readdir(int fd, off_t offset, void *entries, size_t size);

@@ -23,6 +23,7 @@ static const struct control_command commands[] = {
     {"wait-archived", cache_wait_archived, false, R_OK | W_OK},
     {"latest", cache_latest, false, R_OK | W_OK},
     {"join", cache_join, false, R_OK | W_OK},
+    {"probe-peers", cache_probe_peers, true, 0},
     {"drain", cache_drain, false, 0},
     {"mirror", cache_mirror, false, 0},
     {"fetch", cache_fetch, false, 0},

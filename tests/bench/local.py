@@ -15,8 +15,8 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-import peers
 import ranks
+import tools
 from harness.archives import S3Archive
 from harness.node import Node
 from harness.server import S3Server
@@ -37,7 +37,7 @@ steps = count(1)
 
 
 def mount_all(
-    bench: Bench, archive: S3Archive, tools: list[str], cleanup: ExitStack
+    bench: Bench, archive: S3Archive, names: list[str], cleanup: ExitStack
 ) -> dict[str, Path]:
     """An empty directory on each contender."""
     places = {PLAIN: bench.directory / "plain", CONTROL: bench.directory / "control"}
@@ -48,8 +48,8 @@ def mount_all(
             places[name] = node / "run"
         else:
             print(f"Skipping {data_path}: {status['data_path_reason']}", file=sys.stderr)
-    for tool in tools if peers.DIRECTORY else []:
-        mount = peers.mount(tool, archive, bench.directory / tool.split()[0])
+    for tool in names if tools.DIRECTORY else []:
+        mount = tools.mount(tool, archive, bench.directory / tool.split()[0])
         places[tool] = cleanup.enter_context(mount).path / tool.split()[0]
     for place in places.values():
         place.mkdir()
@@ -94,7 +94,7 @@ def cycle(place: Path, state: State, size: int, pair: ranks.Ranks | None) -> Sec
 
 
 def connector_cycle(archive: S3Archive, state: State) -> Seconds:
-    client, url = peers.connector(archive), f"{archive.url}/connector.pt"
+    client, url = tools.connector(archive), f"{archive.url}/connector.pt"
 
     def save() -> None:
         with client.writer(url) as writer:
@@ -116,8 +116,8 @@ def judge_saves(bench: Bench, best: dict[str, Seconds]) -> None:
             (SMALL_WRITES, [SMALL_WRITES]),
         ):
             report.at_most(f"{what}, over a plain directory", worst(CKPTFS, works), 1.05)
-            if peers.RCLONE in best:
-                lead = min(best[peers.RCLONE][work] / best[CKPTFS][work] for work in works)
+            if tools.RCLONE in best:
+                lead = min(best[tools.RCLONE][work] / best[CKPTFS][work] for work in works)
                 report.at_least(f"{what}, speed over rclone mount's", lead, 3)
     report.at_most("Saves without passthrough, over a plain directory", worst(ORDINARY, SAVES), 1.5)
     report.at_most(
@@ -133,15 +133,15 @@ def saves(bench: Bench) -> None:
         pair = cleanup.enter_context(ranks.start(bench.directory, size))
         archive = S3Archive(cleanup.enter_context(S3Server(bench.directory / "server")))
         cleanup.enter_context(variables(archive.env))
-        places = mount_all(bench, archive, [peers.RCLONE, peers.S3FS], cleanup)
+        places = mount_all(bench, archive, [tools.RCLONE, tools.S3FS], cleanup)
         # On s3fs, safetensors' save gives EIO.
         cycles: dict[str, Callable[[], Seconds]] = {
-            name: partial(cycle, place, state, size, None if name == peers.S3FS else pair)
+            name: partial(cycle, place, state, size, None if name == tools.S3FS else pair)
             for name, place in places.items()
         }
-        if peers.DIRECTORY:
-            cycles[peers.CONNECTOR] = partial(connector_cycle, archive, state)
-        slow = {peers.RCLONE, peers.S3FS, peers.CONNECTOR}
+        if tools.DIRECTORY:
+            cycles[tools.CONNECTOR] = partial(connector_cycle, archive, state)
+        slow = {tools.RCLONE, tools.S3FS, tools.CONNECTOR}
         best: dict[str, Seconds] = {name: {} for name in cycles}
         for name in turns({name: bench.rounds(1 if name in slow else 4) for name in cycles}):
             os.sync()
@@ -228,10 +228,10 @@ def files(bench: Bench) -> None:
     number = bench.scaled(10_000)
     with ExitStack() as cleanup:
         archive = S3Archive(cleanup.enter_context(S3Server(bench.directory / "server")))
-        places = mount_all(bench, archive, [peers.RCLONE], cleanup)
+        places = mount_all(bench, archive, [tools.RCLONE], cleanup)
         tries: dict[str, list[Seconds]] = {name: [] for name in places}
         for name in turns(
-            {name: bench.rounds(1 if name == peers.RCLONE else 3) for name in places}
+            {name: bench.rounds(1 if name == tools.RCLONE else 3) for name in places}
         ):
             os.sync()
             tries[name].append(churn(places[name], number))
@@ -239,6 +239,6 @@ def files(bench: Bench) -> None:
     totals = {name: sum(seconds.values()) for name, seconds in best.items()}
     rows = [[name, *(f"{s:.2f} s" for s in (*best[name].values(), totals[name]))] for name in best]
     bench.report.table(f"{number:,} files of 1 KiB", ["", *best[PLAIN], "all"], rows)
-    if peers.RCLONE in totals:
-        lead = totals[peers.RCLONE] / totals.get(CKPTFS, totals[ORDINARY])
+    if tools.RCLONE in totals:
+        lead = totals[tools.RCLONE] / totals.get(CKPTFS, totals[ORDINARY])
         bench.report.at_least("Small files, speed over rclone mount's", lead, 1)

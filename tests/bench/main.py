@@ -15,8 +15,9 @@ import torch
 import chart
 import export
 import local
-import peers
+import nodes
 import scale
+import tools
 import transfer
 from harness.node import ckptfs
 from harness.system import isolate_environment, scratch_directory
@@ -36,6 +37,7 @@ ROWS = {
         scale.large,
         scale.many,
         export.export,
+        nodes.peers,
     )
 }
 
@@ -48,7 +50,7 @@ def describe_machine(directory: Path) -> str:
     return (
         f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}, "
         f"{memory:.0f} GiB, Linux {platform.release()}, {filesystem.strip()}; "
-        + ", ".join([ckptfs("--version").stdout.strip(), *versions, *peers.versions()])
+        + ", ".join([ckptfs("--version").stdout.strip(), *versions, *tools.versions()])
     )
 
 

@@ -44,9 +44,9 @@ class Ranks:
     def __init__(self) -> None:
         self.pipes: list[Connection] = []
 
-    def save_and_load(self, path: Path) -> tuple[float, float]:
-        for pipe in self.pipes:
-            pipe.send(path)
+    def save_and_load(self, path: Path, rank1_path: Path | None = None) -> tuple[float, float]:
+        for pipe, own in zip(self.pipes, (path, rank1_path or path), strict=True):
+            pipe.send(own)
         save, load = [pipe.recv() for pipe in self.pipes].pop()
         return save, load
 

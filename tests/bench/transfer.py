@@ -10,8 +10,8 @@ import safetensors
 import safetensors.torch
 import torch
 
-import peers
 import shaper
+import tools
 from harness.archives import S3Archive
 from harness.node import Node
 from harness.s3_servers import SecureMinio
@@ -45,7 +45,7 @@ def empty(archive: S3Archive) -> None:
 
 
 def mirror_from(bench: Bench, archive: S3Archive, source: Path) -> Cost:
-    """From a sealed checkpoint, in the page cache as the peers' source is, to its commit."""
+    """From a sealed checkpoint, in the page cache as the other tools' source is, to its commit."""
     with new_node(bench, archive, mirror_every=1000) as node:
         shutil.copytree(source, node / CHECKPOINT)
         eventually(lambda: node.row(CHECKPOINT).get("state") == "sealed", timeout=600)
@@ -60,9 +60,9 @@ def uploaders(bench: Bench, archive: S3Archive, source: Path, rounds: int) -> Co
         return upload()
 
     uploads: dict[str, Callable[[], Cost]] = {CKPTFS: partial(mirror_from, bench, archive, source)}
-    if peers.DIRECTORY:
-        copy = partial(peers.s5cmd, archive, f"{source}/", f"{archive.url}/{CHECKPOINT}/")
-        uploads[peers.S5CMD] = partial(timed, copy)
+    if tools.DIRECTORY:
+        copy = partial(tools.s5cmd, archive, f"{source}/", f"{archive.url}/{CHECKPOINT}/")
+        uploads[tools.S5CMD] = partial(timed, copy)
     return {name: (bench.rounds(rounds), partial(send, up)) for name, up in uploads.items()}
 
 
@@ -87,8 +87,8 @@ def mirror(bench: Bench) -> None:
             for count, shape in (1, "one file"), (64, "64 files"):
                 archive, source = S3Archive(server), bench.directory / str(count)
                 contenders = uploaders(bench, archive, source, 3)
-                if peers.DIRECTORY and scheme == "HTTP":
-                    copy = partial(peers.rclone_upload, archive, source, "rclone")
+                if tools.DIRECTORY and scheme == "HTTP":
+                    copy = partial(tools.rclone_upload, archive, source, "rclone")
                     contenders["rclone copy"] = (1, partial(timed, copy))
                 costs = race(contenders)
                 empty(archive)
@@ -98,14 +98,14 @@ def mirror(bench: Bench) -> None:
                     report.panels[f"Upload of {size_text(size)}"] = {
                         n: c.wall for n, c in costs.items()
                     }
-                if peer := costs.get(peers.S5CMD):
+                if other := costs.get(tools.S5CMD):
                     ours, limit = costs[CKPTFS], 0.75 if scheme == "HTTP" else 1
                     report.at_most(
-                        f"Mirror, {case}, over s5cmd's time", ours.wall / peer.wall, limit
+                        f"Mirror, {case}, over s5cmd's time", ours.wall / other.wall, limit
                     )
                     if scheme == "HTTP":
                         report.at_most(
-                            f"Mirror, {case}, over s5cmd's CPU", ours.cpu / peer.cpu, 0.33
+                            f"Mirror, {case}, over s5cmd's CPU", ours.cpu / other.cpu, 0.33
                         )
     report.table(f"Upload of {size_text(size)}", ["Case", "Tool", *COST_HEADER], rows)
 
@@ -115,7 +115,7 @@ def read_cold(bench: Bench, archive: S3Archive, tool: str, read: Callable[[Path]
     if tool == CKPTFS:
         with new_node(bench, archive) as node:
             return timed(partial(read, node.latest("run")), node.pid)
-    with peers.mount(tool, archive, bench.directory / "peer") as mount:
+    with tools.mount(tool, archive, bench.directory / "other") as mount:
         assert list((mount.path / CHECKPOINT).iterdir())
         return timed(partial(read, mount.path / CHECKPOINT), mount.pid)
 
@@ -123,14 +123,14 @@ def read_cold(bench: Bench, archive: S3Archive, tool: str, read: Callable[[Path]
 def download(bench: Bench, archive: S3Archive, pattern: str = "*") -> Cost:
     target = bench.directory / "download"
     cost = timed(
-        partial(peers.s5cmd, archive, f"{archive.url}/{CHECKPOINT}/{pattern}", f"{target}/")
+        partial(tools.s5cmd, archive, f"{archive.url}/{CHECKPOINT}/{pattern}", f"{target}/")
     )
     remove_tree(target)
     return cost
 
 
 def stream(archive: S3Archive) -> Cost:
-    client, buffer = peers.connector(archive), bytearray(8 * MIB)
+    client, buffer = tools.connector(archive), bytearray(8 * MIB)
     urls = [f"{archive.url}/{key}" for key in archive.keys(CHECKPOINT)]
     return timed(lambda: [drain(client.reader(url), buffer) for url in urls])
 
@@ -148,12 +148,12 @@ def cold(bench: Bench) -> None:
             contenders: Contenders = {
                 CKPTFS: (bench.rounds(3), partial(read_cold, bench, archive, CKPTFS, read))
             }
-            if peers.DIRECTORY:
-                contenders[peers.S5CMD] = (bench.rounds(3), partial(download, bench, archive))
-            if peers.DIRECTORY and count == 1:
-                for tool in peers.RCLONE, peers.S3FS:
+            if tools.DIRECTORY:
+                contenders[tools.S5CMD] = (bench.rounds(3), partial(download, bench, archive))
+            if tools.DIRECTORY and count == 1:
+                for tool in tools.RCLONE, tools.S3FS:
                     contenders[tool] = (1, partial(read_cold, bench, archive, tool, read))
-                contenders[peers.CONNECTOR] = (bench.rounds(2), partial(stream, archive))
+                contenders[tools.CONNECTOR] = (bench.rounds(2), partial(stream, archive))
             costs = race(contenders)
             empty(archive)
             rows += [[shape, name, *cost_cells(cost, size)] for name, cost in costs.items()]
@@ -161,8 +161,8 @@ def cold(bench: Bench) -> None:
                 bench.report.panels[f"Cold read of {size_text(size)}"] = {
                     n: c.wall for n, c in costs.items()
                 }
-            if peers.S5CMD in costs:
-                ratio = costs[CKPTFS].wall / costs[peers.S5CMD].wall
+            if tools.S5CMD in costs:
+                ratio = costs[CKPTFS].wall / costs[tools.S5CMD].wall
                 bench.report.at_most(f"Cold read, {shape}, over s5cmd's download", ratio, 1.25)
     bench.report.table(f"Cold read of {size_text(size)}", ["Case", "Tool", *COST_HEADER], rows)
 
@@ -210,11 +210,11 @@ def link(bench: Bench) -> None:
         contenders: Contenders = {
             CKPTFS: (rounds, partial(load, CKPTFS, "optimizer.pt", torch.load))
         }
-        if peers.DIRECTORY:
+        if tools.DIRECTORY:
             reader = partial(
-                peers.connector(archive).reader, f"{archive.url}/{CHECKPOINT}/optimizer.pt"
+                tools.connector(archive).reader, f"{archive.url}/{CHECKPOINT}/optimizer.pt"
             )
-            contenders[peers.CONNECTOR] = (rounds, partial(timed, lambda: torch.load(reader())))
+            contenders[tools.CONNECTOR] = (rounds, partial(timed, lambda: torch.load(reader())))
             contenders["s5cmd (download only)"] = (
                 rounds,
                 partial(download, bench, archive, "*.pt"),
@@ -225,10 +225,10 @@ def link(bench: Bench) -> None:
         costs["Cold safetensors load (mmap)"] = race({CKPTFS: (rounds, mapped)})
 
     rows = []
-    for work, tools in costs.items():
-        shares = {tool: 100 * size / cost.wall / shaper.LINK_RATE for tool, cost in tools.items()}
+    for work, by_tool in costs.items():
+        shares = {tool: 100 * size / cost.wall / shaper.LINK_RATE for tool, cost in by_tool.items()}
         rows += [
-            [work, tool, f"{tools[tool].wall:.1f} s", f"{shares[tool]:.0f}%"] for tool in tools
+            [work, tool, f"{by_tool[tool].wall:.1f} s", f"{shares[tool]:.0f}%"] for tool in by_tool
         ]
         bench.report.at_least(f"{work}, share of a slow link", shares[CKPTFS], 90, "%")
     title = f"{size_text(size)} behind 30 ms to first byte, 10 MB/s a connection, 200 MB/s in all"

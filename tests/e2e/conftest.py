@@ -270,9 +270,9 @@ def mount(node):
 def new_job(new_node):
     """Mounts nodes with the given options, and joins them to a new run."""
 
-    def make(count, **options):
+    def make(count, peers=False, **options):
         nodes = [new_node().mount(**options) for _ in range(count)]
-        assert join(nodes) is None
+        assert join(nodes, peers=peers) is None
         return nodes
 
     return make

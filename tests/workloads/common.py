@@ -2,9 +2,11 @@
 
 import argparse
 import hashlib
+import re
 import shlex
 import subprocess
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 STEPS = 12
@@ -31,3 +33,9 @@ def digest(arrays: Mapping[str, Any]) -> str:
         result.update(name.encode())
         result.update(arrays[name].tobytes())
     return result.hexdigest()
+
+
+def newest_step(directory: str) -> Path:
+    """The DIR/step-<step> with the highest step."""
+    steps = [path for path in Path(directory).iterdir() if re.fullmatch(r"step-\d+", path.name)]
+    return max(steps, key=lambda path: int(path.name.removeprefix("step-")))

@@ -1,7 +1,6 @@
 """Hugging Face Trainer: DIR/checkpoint-<step>/."""
 
 import argparse
-import contextlib
 from typing import Any
 
 import torch
@@ -71,11 +70,16 @@ def worker(rank: int, options: argparse.Namespace) -> None:
         callbacks=[StopIfFinished, AfterSave],
         compute_metrics=lambda _: {"score": -abs(trainer.state.global_step - BEST_STEP)},
     )
-    with contextlib.suppress(FinishedError):
+    try:
         trainer.train(resume_from_checkpoint=True if options.mode == "resume" else None)
+    except FinishedError:
+        if options.best and options.mounts:
+            trainer._load_best_model()  # as the end of train() does
     if options.save_model:
         trainer.save_model()
-    if rank == options.ranks - 1:
+    if options.mounts:
+        ranks.report(models.digest(model.state_dict()))
+    elif rank == options.ranks - 1:
         print(models.digest(model.state_dict()), flush=True)
 
 

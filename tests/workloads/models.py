@@ -41,3 +41,10 @@ def train_step(model: Any, optimizer: torch.optim.Optimizer) -> float:
 
 def digest(state: Mapping[str, torch.Tensor]) -> str:
     return common.digest({name: tensor.detach().numpy() for name, tensor in state.items()})
+
+
+def digest_of_shards(own: Mapping[str, Any]) -> str:
+    """Of the tensors of all ranks together."""
+    shards: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(shards, dict(own))
+    return digest({f"{r}.{name}": t for r, shard in enumerate(shards) for name, t in shard.items()})

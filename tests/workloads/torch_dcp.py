@@ -81,7 +81,9 @@ def worker(rank: int, options: argparse.Namespace) -> None:
     full = {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
     dist.barrier()
     dist.destroy_process_group()
-    if rank == 0:
+    if options.mounts:
+        ranks.report(models.digest(full))
+    elif rank == 0:
         print(models.digest(full), flush=True)
 
 

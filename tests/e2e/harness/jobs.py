@@ -5,10 +5,11 @@ import struct
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from harness.checkpoints import DEFAULT_SIZE, Files, noise, write_files
 from harness.node import Node, Result
+from harness.system import eventually
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -24,11 +25,16 @@ def join_as(node: Node, rank: int, nodes: int, *args: object, job: str = "job") 
     return node.do("join", "run", *options, *(args or ("--timeout", 60)), check=False)
 
 
-def join(nodes: Sequence[Node], job: str = "job") -> str | None:
+def peer_flags(node: Node, timeout: int = 60) -> list[object]:
+    return ["--peers", "--peer-address", node.peer_address, "--timeout", timeout]
+
+
+def join(nodes: Sequence[Node], job: str = "job", peers: bool = False) -> str | None:
     """The name of the checkpoint that all of them print."""
 
     def chosen(rank: int) -> str | None:
-        result = join_as(nodes[rank], rank, len(nodes), job=job)
+        flags = peer_flags(nodes[rank]) if peers else []
+        result = join_as(nodes[rank], rank, len(nodes), *flags, job=job)
         assert result.returncode == 0, f"rank {rank}: {result.stderr}"
         path = result.stdout.removesuffix("\n")
         return str(Path(path).relative_to(nodes[rank] / "run")) if path else None
@@ -102,6 +108,22 @@ def awaited(node: Node) -> str:
     """All that `status` says its job is waiting for."""
     jobs = node.status()["jobs"]
     return "\n".join(f"{save['path']}: {save['why']}" for job in jobs for save in job["waiting"])
+
+
+def peers_of(node: Node) -> dict[str, Any]:
+    """What `status` says of the peers of its one job."""
+    (job,) = node.status()["jobs"]
+    return dict(job["peers"])
+
+
+def await_contact(nodes: Sequence[Node]) -> None:
+    eventually(lambda: not any(peers_of(node)["trouble"] for node in nodes), "all are in touch")
+
+
+def restart(node: Node) -> None:
+    """kill -9, and the same mount again."""
+    node.kill()
+    node.remount()
 
 
 def steps(*numbers: int) -> set[str]:

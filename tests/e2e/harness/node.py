@@ -78,6 +78,8 @@ class Node:
         self.cache = directory / "cache"
         self.env = dict(archive.env)  # added to the environment of the daemon and of commands
         self.daemon_env: dict[str, str] = {}  # added for a daemon in the foreground only
+        self.launcher: list[str] = []  # the words before such a daemon's command
+        self.peer_address = "127.0.0.1"
         self.fixed_options: dict[str, object] = {}  # for every mount
         self.options: dict[str, object] = {}  # those of the last mount
         self.pid: int | None = None
@@ -107,7 +109,7 @@ class Node:
         if foreground:
             with open(self._stderr, "ab") as log:
                 self._process = subprocess.Popen(
-                    [BINARY, *arguments, "--foreground"],
+                    [*self.launcher, BINARY, *arguments, "--foreground"],
                     env={**self._environment(), **self.daemon_env},
                     stdin=subprocess.DEVNULL,
                     stdout=log,

@@ -51,7 +51,7 @@ static void closed(void *context G_GNUC_UNUSED, const struct notice *save G_GNUC
 }
 
 /* It accepts any union, so that only the protocol stands between a partial one and a commit. */
-static const struct leader_host host = {NULL, judge, closed, MINUTE, DAY};
+static const struct leader_host host = {NULL, judge, closed, MINUTE, DAY, NULL};
 
 static struct notice *describe(const struct save *save)
 {

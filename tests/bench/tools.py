@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from harness.archives import S3Archive
 from harness.system import eventually, mountpoints, remove_tree
 
-DIRECTORY = os.environ.get("CKPTFS_PEERS_DIR")
+DIRECTORY = os.environ.get("CKPTFS_TOOLS_DIR")
 RCLONE = "rclone mount"
 S3FS = "s3fs"
 S5CMD = "s5cmd"
@@ -27,7 +27,7 @@ def command(program: str, *arguments: object) -> list[str]:
 
 
 def versions() -> list[str]:
-    lines = (Path(__file__).parents[2] / "scripts/environments").glob("peers*.txt")
+    lines = (Path(__file__).parents[2] / "scripts/environments").glob("tools*.txt")
     pins = [line for path in sorted(lines) for line in path.read_text().splitlines()]
     tools = (pin.replace("==", "=").split("=") for pin in pins if pin.startswith(("rc", "s")))
     return [" ".join(tool) for tool in tools if DIRECTORY and not tool[0].endswith("client")]
@@ -53,12 +53,12 @@ def rclone_upload(archive: S3Archive, source: Path, key: str) -> None:
 
 
 @contextmanager
-def mount(peer: str, archive: S3Archive, directory: Path) -> Iterator[Mount]:
+def mount(tool: str, archive: S3Archive, directory: Path) -> Iterator[Mount]:
     """With an empty cache on the local disk. rclone's uploads are held back, as ckptfs's are."""
     path, cache = directory / "mnt", directory / "cache"
     path.mkdir(parents=True)
     cache.mkdir()
-    if peer == RCLONE:
+    if tool == RCLONE:
         options = ["--vfs-cache-mode=full", "--vfs-write-back=1h", f"--cache-dir={cache}"]
         options += ["--vfs-read-chunk-streams=32", "--vfs-read-chunk-size=4M"]
         options += ["--vfs-read-ahead=256M"]
@@ -78,7 +78,7 @@ def mount(peer: str, archive: S3Archive, directory: Path) -> Iterator[Mount]:
             (path / archive.prefix).mkdir(parents=True, exist_ok=True)
             yield Mount(path / archive.prefix, process.pid)
         except OSError as error:
-            raise RuntimeError(f"{peer} failed:\n{(directory / 'log').read_text()}") from error
+            raise RuntimeError(f"{tool} failed:\n{(directory / 'log').read_text()}") from error
         finally:
             process.kill()
             subprocess.run(["fusermount3", "-uzq", path])
