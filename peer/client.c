@@ -14,12 +14,15 @@
 #define IDLE_IN_ALL 128
 /* Less than the server's limit. */
 #define IDLE_TIME (20 * SECOND)
+/* Large writes cost the filesystem less, and this much still stays in the processor's cache. */
+#define PIECE ((size_t)512 << 10)
 #define REFUSAL_SHOWN 200
 
 struct connection {
     CURL *curl;
     unsigned rank;
     int64_t used_at;
+    char *piece; /* NULL until it has been used for a read */
 };
 
 struct peer_client {
@@ -37,9 +40,10 @@ struct peer_client {
 struct transfer {
     struct peer_client *client;
     const struct peer_exchange *exchange;
-    CURL *curl;
+    struct connection *connection;
     GString *text;
     size_t filled; /* of the range */
+    int failure;   /* of writing it */
     int64_t heard_at;
 };
 
@@ -66,6 +70,7 @@ static void connection_free(void *item)
 {
     g_autofree struct connection *connection = item;
     curl_easy_cleanup(connection->curl);
+    g_free(connection->piece);
 }
 
 void peer_client_free(struct peer_client *client)
@@ -102,21 +107,38 @@ static long status_of(CURL *curl)
     return status;
 }
 
+static int add_to_range(struct transfer *transfer, const char *data, size_t length)
+{
+    const struct peer_exchange *exchange = transfer->exchange;
+    struct connection *connection = transfer->connection;
+    connection->piece = connection->piece ? connection->piece : g_malloc(PIECE);
+    transfer->client->received += length;
+    int rc = 0;
+    for (size_t done = 0, count; rc == 0 && done < length; done += count) {
+        size_t held = transfer->filled % PIECE;
+        count = MIN(length - done, PIECE - held);
+        memcpy(connection->piece + held, data + done, count);
+        transfer->filled += count;
+        held += count;
+        if (held == PIECE || transfer->filled == exchange->length)
+            rc = exchange->write(exchange->context, transfer->filled - held, connection->piece,
+                                 held);
+    }
+    return rc;
+}
+
 static size_t on_data(const char *data, size_t unused G_GNUC_UNUSED, size_t length, void *context)
 {
     struct transfer *transfer = context;
     const struct peer_exchange *exchange = transfer->exchange;
-    bool is_range = status_of(transfer->curl) == 206;
+    bool is_range = status_of(transfer->connection->curl) == 206;
     if (length >
         (is_range ? exchange->length - transfer->filled : PEER_MAX_REPLY - transfer->text->len))
         return 0;
-    if (is_range) {
-        memcpy((char *)exchange->range + transfer->filled, data, length);
-        transfer->filled += length;
-        transfer->client->received += length;
-    } else {
+    if (!is_range)
         g_string_append_len(transfer->text, data, (gssize)length);
-    }
+    else if ((transfer->failure = add_to_range(transfer, data, length)) < 0)
+        return 0;
     transfer->heard_at = clock_steady();
     return length;
 }
@@ -158,16 +180,16 @@ static struct connection *connection_new(const struct peer_client *client, unsig
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, on_progress);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_data);
-    return g_memdup2(&(struct connection){curl, rank, 0}, sizeof(struct connection));
+    return g_memdup2(&(struct connection){curl, rank, 0, NULL}, sizeof(struct connection));
 }
 
 static struct connection *take(struct peer_client *client, const struct peer_exchange *exchange)
 {
     {
         LOCK_SCOPE(&client->lock);
-        while (exchange->range && client->reads[exchange->rank] >= READS_PER_PEER)
+        while (exchange->write && client->reads[exchange->rank] >= READS_PER_PEER)
             pthread_cond_wait(&client->read_ended, &client->lock);
-        client->reads[exchange->rank] += exchange->range != NULL;
+        client->reads[exchange->rank] += exchange->write != NULL;
         for (GList *at = client->idle.head; at; at = at->next) {
             struct connection *connection = at->data;
             if (connection->rank == exchange->rank) {
@@ -183,7 +205,7 @@ static void give_back(struct peer_client *client, const struct peer_exchange *ex
                       struct connection *connection)
 {
     LOCK_SCOPE(&client->lock);
-    if (exchange->range) {
+    if (exchange->write) {
         client->reads[exchange->rank]--;
         pthread_cond_broadcast(&client->read_ended);
     }
@@ -226,9 +248,10 @@ int peer_client_send(struct peer_client *client, const struct peer_exchange *exc
     uint64_t received = client->received;
     struct connection *connection = take(client, exchange);
     CURL *curl = connection->curl;
-    struct transfer transfer = {
-        client, exchange, curl, text, 0, received == client->received ? began : clock_steady()};
+    struct transfer transfer = {client, exchange, connection, text,
+                                .heard_at = received == client->received ? began : clock_steady()};
     curl_easy_setopt(curl, CURLOPT_POSTFIELDS, body);
+    curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, exchange->write ? (long)PIECE : CURL_MAX_WRITE_SIZE);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, &transfer);
     curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &transfer);
     curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
@@ -238,11 +261,11 @@ int peer_client_send(struct peer_client *client, const struct peer_exchange *exc
     long status = code == CURLE_OK ? status_of(curl) : 0;
     *reply = status == 200 ? peer_parse(text->str, text->len) : NULL;
     bool whole =
-        *reply || (status == 206 && exchange->range && transfer.filled == exchange->length);
+        *reply || (status == 206 && exchange->write && transfer.filled == exchange->length);
     g_autofree char *why = whole ? NULL : explain(curl, code, text);
     give_back(client, exchange, connection);
-    if (whole)
-        return 0;
+    if (whole || transfer.failure < 0)
+        return whole ? 0 : error_system(error, transfer.failure, "cannot store what was read");
     g_autofree char *name = roster_describe(client->roster, exchange->rank);
     return error_set(error, PEER_UNREACHABLE, "cannot reach %s: %s", name, why);
 }

@@ -23,7 +23,11 @@ struct peer_exchange {
     unsigned rank;
     const json_t *request;
     int64_t patience; /* how long the peer may send nothing */
-    void *range;      /* for a read: gets exactly `length` bytes */
+
+    /* For a read of `length` bytes: gets them in order and in large pieces. Its errno ends the
+     * read. */
+    int (*write)(void *context, size_t offset, const char *data, size_t length);
+    void *context;
     size_t length;
 };
 

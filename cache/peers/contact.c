@@ -85,8 +85,8 @@ static int exchange(struct shared_run *run, json_t *request, json_t **reply, str
     introduce(run, request);
     run->requests_sent++;
     bool listens = g_strcmp0(json_string_value(json_object_get(request, "verb")), "listen") == 0;
-    struct peer_exchange exchange = {0, request, listens ? 2 * LISTEN_TIME : PEER_PATIENCE, NULL,
-                                     0};
+    struct peer_exchange exchange = {0, request,
+                                     .patience = listens ? 2 * LISTEN_TIME : PEER_PATIENCE};
     int rc = peer_client_send(run->client, &exchange, reply, error);
     if (rc == PEER_UNREACHABLE) {
         LOCK_SCOPE(&run->lock);

@@ -148,7 +148,7 @@ static int answer_probe(struct question *question)
     struct shared_run *run = question->run;
     json_auto_t *ping = json_pack("{ss}", "verb", "ping");
     json_auto_t *reply = NULL;
-    struct peer_exchange exchange = {question->rank, ping, LEASE, NULL, 0};
+    struct peer_exchange exchange = {question->rank, ping, .patience = LEASE};
     if (peer_client_send(run->client, &exchange, &reply, &question->error) == 0)
         return 0;
     LOCK_SCOPE(&run->lock);

@@ -162,18 +162,27 @@ static bool relocate(const struct remote_source *reader, const struct peer_file 
     return remote->file != tried;
 }
 
-static int request_range(struct shared_run *run, const struct peer_file *file, uint64_t offset,
-                         void *range, size_t length, struct error *error)
+static int write_piece(void *context, size_t offset, const char *data, size_t length)
 {
+    const struct block_request *block = context;
+    LOCK_SCOPE(block->writing);
+    return file_write_exactly(block->fd, data, length, block->block * BLOCK_BYTES + offset);
+}
+
+static int request_block(struct shared_run *run, const struct peer_file *file,
+                         const struct block_request *block, struct error *error)
+{
+    uint64_t offset = block->block * BLOCK_BYTES;
+    size_t length = MIN(BLOCK_BYTES, file->size - offset);
     json_auto_t *request =
         json_pack("{ss so sI sI sI}", "verb", "read", "file", peer_file_to_json(file), "offset",
                   (json_int_t)offset, "length", (json_int_t)length, "position",
                   (json_int_t)run_position(run));
     json_auto_t *refusal = NULL;
     run->requests_sent++;
-    int rc = peer_client_send(
-        run->client, &(struct peer_exchange){file->owner, request, PEER_PATIENCE, range, length},
-        &refusal, error);
+    struct peer_exchange exchange = {file->owner, request,       PEER_PATIENCE,
+                                     write_piece, (void *)block, length};
+    int rc = peer_client_send(run->client, &exchange, &refusal, error);
     if (rc < 0 || !refusal)
         return rc;
     g_autofree char *name = roster_describe(run->roster, file->owner);
@@ -186,15 +195,12 @@ static int read_block(struct source *source, const struct block_request *request
                       struct error *error)
 {
     const struct remote_source *reader = (struct remote_source *)source;
-    uint64_t offset = request->block * BLOCK_BYTES;
-    size_t length = blocks_length(source->entry, request->block);
-    g_autofree char *block = g_malloc(length);
     int64_t until = clock_steady() + PEER_PATIENCE;
     for (;;) {
         g_autoptr(peer_file) file = last_found(reader);
-        int rc = request_range(reader->run, file, offset, block, length, error);
-        if (rc == 0)
-            break;
+        int rc = request_block(reader->run, file, request, error);
+        if (rc == 0 || file_is_full(rc))
+            return rc;
         if (reader->run->stopping)
             return error_set(error, -EIO, "its job has ended");
         if (relocate(reader, file))
@@ -204,9 +210,6 @@ static int read_block(struct source *source, const struct block_request *request
             return rc == PEER_UNREACHABLE ? -ETIMEDOUT : rc;
         clock_sleep(LISTEN_TIME / 4);
     }
-    LOCK_SCOPE(request->writing);
-    int rc = file_write_exactly(request->fd, block, length, offset);
-    return rc < 0 ? error_system(error, rc, "cannot write it to the cache") : 0;
 }
 
 static uint64_t progress(const struct source *source)

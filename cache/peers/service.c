@@ -352,8 +352,8 @@ static int probe_one(void *context, size_t rank, struct error *unused G_GNUC_UNU
     json_auto_t *ping = json_pack("{ss}", "verb", "ping");
     json_auto_t *reply = NULL;
     struct error error;
-    int rc = peer_client_send(run->client, &(struct peer_exchange){rank, ping, 2 * SECOND, NULL, 0},
-                              &reply, &error);
+    int rc = peer_client_send(
+        run->client, &(struct peer_exchange){rank, ping, .patience = 2 * SECOND}, &reply, &error);
     probe->results[rank] =
         json_pack("{ss si ss ss ss?}", "run", run->path, "rank", (int)rank, "node", peer->node,
                   "address", peer->address, "why", rc < 0 ? error.message : NULL);

@@ -24,7 +24,7 @@ from harness.simulated_peers import SimulatedJob, simulate_save
 from harness.system import MIB, eventually, remove_tree
 from method import CKPTFS, GIB, Bench, Cost, cpu_seconds, peak_memory, race, size_text, timed, turns
 from payload import CHECKPOINT, read_all, write_shards
-from transfer import new_node, read_cold
+from transfer import new_node
 
 PLAIN = "plain directory"
 steps = count(1)
@@ -50,7 +50,7 @@ def dcp_saves(bench: Bench, nodes: list[Node]) -> None:
     places = {PLAIN: [bench.directory / "plain"] * 2, CKPTFS: [node / "run" for node in nodes]}
     best: dict[str, float] = defaultdict(lambda: math.inf)
     with ranks.start(bench.directory, size) as pair:
-        for name in turns(dict.fromkeys(places, bench.rounds(12))):
+        for name in turns(dict.fromkeys(places, bench.rounds(24))):
             os.sync()
             step = f"step-{next(steps)}"
             seconds, _ = pair.save_and_load(*(place / step for place in places[name]))
@@ -106,6 +106,11 @@ def calls_on_names(bench: Bench, node: Node) -> None:
     bench.report.at_most("A call on a name, beyond the round trip", added * 1e6, 1000, " µs")
 
 
+def warm_memory(size: int) -> None:
+    """A virtual machine's first use of a page can cost more than filling it does."""
+    assert len(b"x" * 2 * size) > 0
+
+
 def reads(bench: Bench, server: S3Server, nodes: list[Node]) -> None:
     size, archive = bench.scaled(GIB), S3Archive(server)
     with new_node(bench, archive) as node:
@@ -117,11 +122,17 @@ def reads(bench: Bench, server: S3Server, nodes: list[Node]) -> None:
         name = f"run/step-{next(steps)}.tmp"
         write_shards(nodes[1] / name, size, 1)
         os.sync()
+        warm_memory(size)
         cost = timed(partial(read_all, nodes[0] / name, size), nodes[0].pid)
         shutil.rmtree(nodes[1] / name)
         return cost
 
-    cold = partial(read_cold, bench, archive, CKPTFS, partial(read_all, size=size))
+    def cold() -> Cost:
+        with new_node(bench, archive) as node:
+            path = node.latest("run")
+            warm_memory(size)
+            return timed(partial(read_all, path, size), node.pid)
+
     costs = race(
         {"a peer, over TLS": (bench.rounds(3), from_peer), "MinIO": (bench.rounds(3), cold)}
     )
