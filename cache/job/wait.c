@@ -97,7 +97,7 @@ json_t *jobs_describe(struct cache *cache, const char *path, peers_describer *de
     FOR_EACH (struct membership, membership, cache->memberships)
         if (path_overlaps(membership->run, path) && !membership->over)
             json_array_append_new(jobs,
-                                  json_pack("{ss ss si si so so?}", "run", membership->run, "job",
+                                  json_pack("{ss ss si si so so*}", "run", membership->run, "job",
                                             membership->id, "rank", (int)membership->rank, "nodes",
                                             (int)membership->nodes, "waiting",
                                             describe_waiting(cache, membership), "peers",
