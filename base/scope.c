@@ -26,3 +26,25 @@ bool lock_is_held(const pthread_mutex_t *mutex)
             return true;
     return false;
 }
+
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+
+static _Thread_local GDestroyNotify wanted_clear;
+
+static void acquire_and_clear(void *box)
+{
+    __tsan_acquire(box);
+    wanted_clear(box);
+}
+#endif
+
+void box_release(void *box, GDestroyNotify clear)
+{
+#ifdef __SANITIZE_THREAD__
+    __tsan_release(box);
+    wanted_clear = clear;
+    clear = acquire_and_clear;
+#endif
+    g_atomic_rc_box_release_full(box, clear);
+}

@@ -44,6 +44,9 @@ bool lock_is_held(const pthread_mutex_t *mutex);
     __attribute__((cleanup(scope_unlock), unused)) pthread_mutex_t *G_PASTE(locked_, __LINE__) = \
         scope_lock(mutex)
 
+/* g_atomic_rc_box_release_full(), in a form that ThreadSanitizer can follow. */
+void box_release(void *box, GDestroyNotify clear);
+
 /* The result of a system call as 0 or more, or a negative errno. */
 static inline int or_errno(long result)
 {

@@ -153,7 +153,7 @@ static void clear_board(void *box)
 void board_unref(struct board *board)
 {
     if (board)
-        g_atomic_rc_box_release_full(board, clear_board);
+        box_release(board, clear_board);
 }
 
 bool board_has_round(const struct board *board)

@@ -86,7 +86,7 @@ void change_log_intend(struct change_log *log, const json_t *change)
 void change_log_finish(struct change_log *log, json_t *change, bool made)
 {
     if (made) {
-        g_queue_push_tail(&log->changes, json_incref(change));
+        g_queue_push_tail(&log->changes, json_deep_copy(change));
         log->size = log->intended_size;
         log->position++;
     } else if (!log->incomplete) {

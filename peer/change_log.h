@@ -33,7 +33,7 @@ static inline int64_t change_log_trimmed(const struct change_log *log)
     return log->position - log->changes.length;
 }
 
-/* Call it before making a change, and change_log_finish() afterwards. The log keeps a reference to
+/* Call it before making a change, and change_log_finish() afterwards. The log keeps a copy of
  * a change that was `made`. */
 void change_log_intend(struct change_log *log, const json_t *change);
 void change_log_finish(struct change_log *log, json_t *change, bool made);

@@ -74,7 +74,7 @@ static void clear_file(void *item)
 void peer_file_unref(struct peer_file *file)
 {
     if (file)
-        g_atomic_rc_box_release_full(file, clear_file);
+        box_release(file, clear_file);
 }
 
 json_t *peer_file_to_json(const struct peer_file *file)

@@ -1,5 +1,6 @@
 #include "peer/roster.h"
 
+#include "base/scope.h"
 #include "peer/address.h"
 
 #define FINGERPRINT_LENGTH 44
@@ -35,7 +36,7 @@ struct roster *roster_new(json_t *list, unsigned rank, const struct peer_key *ke
         .rank = rank,
         .peers = g_new0(struct peer, nodes),
         .key = {g_strdup(key->secret), g_strdup(key->certificate), g_strdup(key->fingerprint)},
-        .list = json_incref(list),
+        .list = json_deep_copy(list),
         .by_fingerprint = g_hash_table_new(g_str_hash, g_str_equal),
         .by_writer = g_hash_table_new(g_str_hash, g_str_equal),
     };
@@ -66,13 +67,14 @@ static void roster_clear(void *item)
 void roster_unref(struct roster *roster)
 {
     if (roster)
-        g_atomic_rc_box_release_full(roster, roster_clear);
+        box_release(roster, roster_clear);
 }
 
 json_t *roster_to_json(const struct roster *roster)
 {
-    return json_pack("{sO ss ss ss}", "list", roster->list, "secret", roster->key.secret,
-                     "certificate", roster->key.certificate, "key", roster->key.fingerprint);
+    return json_pack("{so ss ss ss}", "list", json_deep_copy(roster->list), "secret",
+                     roster->key.secret, "certificate", roster->key.certificate, "key",
+                     roster->key.fingerprint);
 }
 
 struct roster *roster_from_json(json_t *json, unsigned rank)

@@ -33,7 +33,7 @@ struct roster {
 json_t *peer_to_json(const struct peer *peer);
 
 /* `list` is an untrusted array of peer_to_json(), by rank. NULL unless it is sound, and has `key`
- * at `rank`. The key is copied. */
+ * at `rank`. Both are copied. */
 struct roster *roster_new(json_t *list, unsigned rank, const struct peer_key *key);
 struct roster *roster_ref(struct roster *roster);
 /* Accepts NULL. */

@@ -123,7 +123,7 @@ static void clear_manifest(void *box)
 void manifest_unref(struct manifest *manifest)
 {
     if (manifest)
-        g_atomic_rc_box_release_full(manifest, clear_manifest);
+        box_release(manifest, clear_manifest);
 }
 
 GPtrArray *manifest_array_new(void)

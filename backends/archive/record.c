@@ -61,7 +61,7 @@ static void clear_record(void *box)
 void record_unref(struct record *record)
 {
     if (record)
-        g_atomic_rc_box_release_full(record, clear_record);
+        box_release(record, clear_record);
 }
 
 struct manifest *record_find(const struct record *record, enum manifest_state state)

@@ -182,7 +182,7 @@ static void add_changes(const struct question *question, int64_t position)
             continue;
         const char *type = json_string_value(json_object_get(at->data, "type"));
         cover = g_str_equal(type, "rmdir") ? at->data : NULL;
-        g_queue_push_head(&wanted, json_pack("[IO]", (json_int_t)number, at->data));
+        g_queue_push_head(&wanted, json_pack("[Io]", (json_int_t)number, json_deep_copy(at->data)));
     }
     json_t *changes = json_array();
     while (wanted.length > 0 && json_array_size(changes) < PEER_MAX_ITEMS)

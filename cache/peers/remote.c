@@ -106,7 +106,7 @@ void remote_expire(struct shared_run *run, int64_t idle)
     }
     FOR_EACH (struct remote, remote, expired) {
         fetch_forget(run->cache, remote->content.text);
-        g_atomic_rc_box_release_full(remote, remote_clear);
+        box_release(remote, remote_clear);
     }
 }
 
@@ -133,7 +133,7 @@ static void free_source(struct source *source)
     g_autofree struct remote_source *reader = (struct remote_source *)source;
     entry_free(source->entry);
     g_free(source->name);
-    g_atomic_rc_box_release_full(reader->remote, remote_clear);
+    box_release(reader->remote, remote_clear);
     run_unref(reader->run);
 }
 

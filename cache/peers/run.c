@@ -61,7 +61,7 @@ static void run_clear(void *item)
 void run_unref(struct shared_run *run)
 {
     if (run)
-        g_atomic_rc_box_release_full(run, run_clear);
+        box_release(run, run_clear);
 }
 
 struct shared_run *run_find(struct cache *cache, const char *path)
