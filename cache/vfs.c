@@ -9,6 +9,7 @@
 #include "base/json.h"
 #include "cache/peers/shared.h"
 #include "cache/vfs/local.h"
+#include "cache/vfs/view.h"
 
 /* The shared run that has `path` below it. */
 static struct shared_run *run_above(const struct cache_call *call, const char *path)
@@ -42,6 +43,17 @@ int cache_opendir(struct cache_call *call, const char *path)
 {
     g_autoptr(shared_run) run = run_find(call->cache, path);
     return run ? shared_opendir(run, call, path) : local_opendir(call, path);
+}
+
+int cache_rewinddir(struct cache_call *call, const char *path, int fd)
+{
+    g_autoptr(shared_run) run = run_find(call->cache, path);
+    struct stat opened;
+    if (!run && (cache_is_view(path) || (fstat(fd, &opened) == 0 && S_ISDIR(opened.st_mode))))
+        return 0;
+    /* The run may have stopped being shared since the directory was opened. */
+    call->directory_fd = fd;
+    return run ? shared_rewinddir(run, call, path) : view_replace(fd, local_opendir(call, path));
 }
 
 int cache_mkdir(struct cache_call *call, const char *path, mode_t mode)

@@ -45,6 +45,7 @@ struct cache_call {
     int64_t asked_at; /* an answer to an earlier question is too old */
     bool done;        /* `prepare` has done the call's work, with this result: */
     int outcome;
+    int directory_fd;
 };
 
 enum cache_access {
@@ -65,6 +66,8 @@ int cache_readlink(struct cache_call *call, const char *path, char **target);
 /* Returns a descriptor for cache_readdir() and fsync, which the caller closes. The directory holds
  * no entries of ckptfs's own. */
 int cache_opendir(struct cache_call *call, const char *path);
+/* Call before reading from offset 0. In a shared run, this is what asks for the listing. */
+int cache_rewinddir(struct cache_call *call, const char *path, int fd);
 /* Needs no lock. getdents64() from `offset`, which is 0 or an entry's d_off. Returns a length. */
 int cache_readdir(int fd, off_t offset, void *entries, size_t size);
 /* Needs no lock. */

@@ -1,5 +1,6 @@
 #include "fs/nodes.h"
 
+#include "base/path.h"
 #include "base/scope.h"
 #include "cache/vfs.h"
 
@@ -278,6 +279,33 @@ void nodes_rename(struct nodes *nodes, struct node *parent, const char *name,
         add_name(parent, name, lift(nodes, target));
     if (moved)
         add_name(new_parent, new_name, moved);
+}
+
+static struct node *find_path(const struct nodes *nodes, const char *path)
+{
+    g_auto(GStrv) parts = g_strsplit(path, "/", -1);
+    struct node *node = nodes->root;
+    for (char **part = parts; node && *part; part++) {
+        const struct name *name = find_name(node, *part);
+        node = name ? name->node : NULL;
+    }
+    return node;
+}
+
+bool nodes_move(struct nodes *nodes, const char *from, const char *to)
+{
+    g_autofree char *from_directory = path_parent(from);
+    g_autofree char *to_directory = path_parent(to);
+    LOCK_SCOPE(&nodes->lock);
+    const struct node *parent = find_path(nodes, from_directory);
+    struct node *new_parent = find_path(nodes, to_directory);
+    struct name *name = parent ? find_name(parent, path_name(from)) : NULL;
+    if (!name || !new_parent || find_name(new_parent, path_name(to)))
+        return false;
+    /* The new name comes first, since the old one may be all that keeps a common parent. */
+    add_name(new_parent, path_name(to), name->node);
+    drop_name(nodes, name);
+    return true;
 }
 
 void nodes_displace(struct nodes *nodes, struct node *node)

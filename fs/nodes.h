@@ -84,6 +84,10 @@ void nodes_remove(struct nodes *nodes, struct node *parent, const char *name);
 void nodes_rename(struct nodes *nodes, struct node *parent, const char *name,
                   struct node *new_parent, const char *new_name, bool exchange);
 
+/* Call after a rename that the kernel did not request, when no node has the name `to`. Processes
+ * that are inside a directory then follow it. False if either path is not known. */
+bool nodes_move(struct nodes *nodes, const char *from, const char *to);
+
 /* Removes all of a node's names, so that the next lookup makes a new node. */
 void nodes_displace(struct nodes *nodes, struct node *node);
 

@@ -91,10 +91,13 @@ static void enqueue(void *context, fuse_ino_t id, const char *name)
     pthread_cond_broadcast(&notifier->changed);
 }
 
-void notifier_changed(void *context, const char *path, bool same_contents)
+void notifier_changed(void *context, const char *path, bool same_contents, const char *moved_to)
 {
     struct notifier *notifier = context;
-    nodes_changed(notifier->nodes, path, same_contents, enqueue, notifier);
+    if (moved_to)
+        nodes_changed(notifier->nodes, moved_to, false, enqueue, notifier);
+    if (!moved_to || !nodes_move(notifier->nodes, path, moved_to))
+        nodes_changed(notifier->nodes, path, same_contents, enqueue, notifier);
 }
 
 void notifier_flush(struct notifier *notifier)

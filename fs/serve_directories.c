@@ -17,11 +17,25 @@ static void on_opendir(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *inf
         close(fd);
 }
 
-static void on_readdir(fuse_req_t req, G_GNUC_UNUSED fuse_ino_t id, size_t size, off_t offset,
+/* A directory that has no name any more is read as it was opened. */
+static int rewind_directory(fuse_req_t req, fuse_ino_t id, int fd)
+{
+    struct request request = request_begin(req, id);
+    struct stat opened;
+    int rc = AT_PATH(&request, CACHE_SHARED, NULL, cache_rewinddir(&request.call, path, fd));
+    return rc == -ESTALE && fstat(fd, &opened) == 0 &&
+                   (S_ISDIR(opened.st_mode) || opened.st_size > 0)
+               ? 0
+               : rc;
+}
+
+static void on_readdir(fuse_req_t req, fuse_ino_t id, size_t size, off_t offset,
                        struct fuse_file_info *info)
 {
     g_autofree char *entries = g_malloc(size);
-    int length = cache_readdir((int)info->fh, offset, entries, size);
+    int length = offset == 0 ? rewind_directory(req, id, (int)info->fh) : 0;
+    if (length == 0)
+        length = cache_readdir((int)info->fh, offset, entries, size);
     if (length < 0) {
         fuse_reply_err(req, -length);
         return;

@@ -234,7 +234,7 @@ int session_ended_fd(const struct session *session)
 
 void session_refresh(struct session *session, const char *path)
 {
-    notifier_changed(session->notifier, path, true);
+    notifier_changed(session->notifier, path, true, NULL);
     notifier_flush(session->notifier);
 }
 

@@ -174,14 +174,14 @@ static json_t *if_changed(int64_t number)
 
 json_t *peer_change_to_json(const struct peer_change *change)
 {
-    return json_pack("{ss ss si ss ss* so* sO* so* so* so* so* ss* sO* sb ss*}", "type",
+    return json_pack("{ss ss si ss ss* so* sO* so* so* so* so* ss* sO* si sb ss*}", "type",
                      change_names[change->type], "id", change->id.text, "origin",
                      (int)change->origin, "path", change->path, "to", change->to, "no_replace",
                      change->no_replace ? json_true() : NULL, "parents", change->parents, "mode",
                      if_changed(change->mode), "uid", if_changed(change->uid), "gid",
                      if_changed(change->gid), "mtime", if_changed(change->mtime), "xattr",
-                     change->xattr, "value", change->value, "absorbed", change->absorbed, "round",
-                     change->round.text[0] ? change->round.text : NULL);
+                     change->xattr, "value", change->value, "owner", (int)change->owner, "absorbed",
+                     change->absorbed, "round", change->round.text[0] ? change->round.text : NULL);
 }
 
 static bool is_settable(json_int_t number, json_int_t most)
@@ -204,6 +204,7 @@ bool peer_change_from_json(json_t *json, const char *run, struct peer_change *ch
         .origin = (unsigned)origin,
         .path = inner_path(json, "path", run),
         .to = inner_path(json, "to", run),
+        .owner = (unsigned)MIN(peer_number(json, "owner"), INT_MAX),
         .absorbed = json_is_true(json_object_get(json, "absorbed")),
         .no_replace = json_is_true(json_object_get(json, "no_replace")),
         .parents = json_object_get(json, "parents"),

@@ -82,8 +82,9 @@ struct peer_change {
     unsigned origin;
     const char *path;
 
-    /* Rank 0 adds these two: its own tree has the committed files of the save at `path`, and which
-     * round committed them. */
+    /* Rank 0 adds these three: whose version of `path` it was, whether its own tree has the
+     * committed files of the save at `path`, and which round committed them. */
+    unsigned owner;
     bool absorbed;
     struct token round;
 

@@ -49,6 +49,9 @@ static char *describe_flaw(const struct unit *unit)
         return g_strconcat("was set aside: ", why, NULL);
     if (unit_is_save(unit) && unit_is_torn(unit))
         return g_strconcat("is torn: ", why, NULL);
+    if (unit_is_whole(unit) && unit_lacks_marker(unit))
+        return g_strdup("is not archived: it lacks a file that marks it as finished, such as the "
+                        "index of its shards");
     if (!unit_is_whole(unit) || !manifest_doubt(unit->sealed))
         return NULL;
     return g_strconcat("is doubtful, and is passed over: ", manifest_doubt(unit->sealed),

@@ -410,6 +410,15 @@ static int check_run(struct joiner *joiner, struct error *error)
     return 0;
 }
 
+/* Returns whether the run is no longer shared. */
+static bool end_job(const struct joiner *joiner)
+{
+    g_autoptr(GPtrArray) shared = run_select(joiner->cache, joiner->run);
+    LOCK_SCOPE(&joiner->cache->lock);
+    (void)memberships_end(joiner->cache, joiner->run);
+    return shared->len == 0;
+}
+
 static int run_stages(struct joiner *joiner, struct error *error)
 {
     static stage *const leading[] = {settle,      recall_parts,   call_roll,    take_over,
@@ -426,10 +435,10 @@ static int run_stages(struct joiner *joiner, struct error *error)
         rc = run_stage(joiner, *next, error);
     if (rc < 0 && !joiner->member_since)
         roll_call_abandon(&joiner->roll_call, error->message);
+    while (rc < 0 && joiner->member_since && !cache->cancelled && !end_job(joiner))
+        clock_sleep(POLL);
     cache->shared_runs->joining--;
     LOCK_SCOPE(&cache->lock);
-    if (rc < 0 && joiner->member_since)
-        (void)memberships_end(cache, joiner->run);
     g_ptr_array_remove(cache->jobs->joining, (char *)joiner->run);
     return rc;
 }

@@ -10,6 +10,7 @@
 #include "cache/model/install.h"
 #include "cache/model/links.h"
 #include "cache/model/members.h"
+#include "cache/model/membership.h"
 #include "cache/seal/assign.h"
 #include "cache/seal/set_aside.h"
 #include "cache/vfs/local.h"
@@ -116,6 +117,12 @@ static int begin(struct command *command, struct cache *cache, const char *path,
     return rc < 0 ? rc : command_look(command, path, error);
 }
 
+static bool is_rank_0s(struct cache *cache, const char *path)
+{
+    LOCK_SCOPE(&cache->lock);
+    return membership_sharing(cache, path) && membership_follows(cache, path);
+}
+
 int cache_remove(struct cache *cache, const char *path, const struct cache_watch *watch,
                  json_t **result, struct error *error)
 {
@@ -123,6 +130,8 @@ int cache_remove(struct cache *cache, const char *path, const struct cache_watch
     int rc = begin(&command, cache, path, watch, error);
     if (rc < 0)
         return rc;
+    if (is_rank_0s(cache, path))
+        return error_set(error, -EPERM, "among peers, run this on rank 0, or use plain `rm -r`");
     uint64_t bytes = 0;
     g_autoptr(GPtrArray) saves = find_removable(cache, path, &bytes);
     if (saves->len == 0)

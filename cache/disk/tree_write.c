@@ -196,7 +196,7 @@ void tree_tell_observer(struct disk *disk, const char *path, bool same_contents)
 {
     same_contents = same_contents || disk->host.note_replaced(disk->host.context, path);
     if (disk->observer)
-        disk->observer(disk->observer_context, path, same_contents);
+        disk->observer(disk->observer_context, path, same_contents, NULL);
 }
 
 int tree_put(struct disk *disk, int from_fd, const char *directory, const char *name, bool exchange)

@@ -131,8 +131,9 @@ static enum part_action consider_asking(const struct follower *follower, struct 
                                         bool overlooked)
 {
     int64_t patience = state_long_quiet(follower->cache);
+    bool urged = follower->now - follower->membership->flushing_at < 2 * SECOND;
     bool wanted = unit_is_due(unit) || unit->sealed->pinned ||
-                  (overlooked && follower->read_at > unit->sealed_at + patience);
+                  (overlooked && (urged || follower->read_at > unit->sealed_at + patience));
     if (follower->membership->leader || !wanted || follower->now < unit->part.request_at)
         return PART_ACTION_NONE;
     int64_t interval = MAX(patience, SECOND) << MIN(unit->part.requests, 10U);

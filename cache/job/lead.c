@@ -238,7 +238,8 @@ static struct notice *describe(struct cache *cache, const struct membership *mem
 /* Returns whether nothing is left to archive. */
 static bool flush(struct cache *cache, const struct membership *membership, bool closing)
 {
-    bool settling = g_hash_table_size(cache->changed) > 0 || cache->assigning;
+    bool settling =
+        g_hash_table_size(cache->changed) > 0 || cache->assigning || membership->peers_busy;
     FOR_EACH_VALUE (struct unit, unit, membership->watched) {
         if (!unit_is_dirty(unit) || unit_has_writer(unit) || unit_is_blocked(unit))
             continue;
@@ -268,6 +269,8 @@ static void grant_requests(struct cache *cache, struct membership *membership)
     bool closing = leader->requests[REQUEST_CLOSE] != 0;
     bool flushed =
         (closing || leader->requests[REQUEST_FLUSH]) && flush(cache, membership, closing);
+    if (closing || leader->requests[REQUEST_FLUSH])
+        membership->flushing_at = clock_steady();
     if (flushed)
         leader_flushed(leader);
     leader_set_closing(leader, closing && !flushed);

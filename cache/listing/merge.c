@@ -307,8 +307,12 @@ static int merge_record(struct merger *merger, const struct record *record, stru
     }
     int rc = take_current(merger, unit, record, record_find(record, MANIFEST_CURRENT));
     LOCK_SCOPE(&cache->lock);
-    if (part && unit_is_archived(unit))
+    if (part && unit_is_archived(unit)) {
         part_absorb(cache, unit, part, reason);
+        /* Peers must hear of the commit even if it added nothing to this tree. */
+        FOR_EACH (char, member, unit->members)
+            (void)cache->disk->host.note_replaced(cache, member);
+    }
     if (unit->commit_hook_pending && unit_data_is_archived(unit)) {
         unit->commit_hook_pending = false;
         hook_note_commit(cache, unit);

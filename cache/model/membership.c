@@ -59,6 +59,17 @@ struct membership *membership_sharing(const struct cache *cache, const char *dir
     return membership && membership->roster ? membership : NULL;
 }
 
+bool membership_is_busy(const struct cache *cache, const struct membership *membership)
+{
+    CHECK_LOCKED(cache);
+    FOR_EACH_VALUE (struct unit, unit, membership->watched)
+        if (unit_is_dirty(unit) ? !unit_has_writer(unit) && !unit_is_blocked(unit)
+                                : unit_is_whole(unit) && unit_is_part(unit) && !unit->sending &&
+                                      !unit->part.resting && !unit->part.seen_on_board)
+            return true;
+    return g_hash_table_size(cache->changed) > 0 || cache->assigning;
+}
+
 void membership_note_change(struct cache *cache, struct unit *unit, bool written)
 {
     CHECK_LOCKED(cache);

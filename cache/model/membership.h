@@ -29,6 +29,8 @@ struct membership {
     GHashTable *watched; /* references to the saves that have changed, until they are dealt with */
     struct board *board; /* as last read, or NULL */
     bool over;
+    bool peers_busy;       /* on rank 0: some peer has a save that the board does not show yet */
+    int64_t flushing_at;   /* when rank 0 was last known to be archiving the newest saves */
     uint64_t answers;      /* counts what this node has put in the archive for rank 0 */
     GHashTable *discarded; /* by a save's key, the id of its manifest or round that a peer changed
                               or removed */
@@ -72,6 +74,9 @@ bool membership_follows(const struct cache *cache, const char *directory);
 
 /* The membership whose nodes share `directory` as peers, or NULL. */
 struct membership *membership_sharing(const struct cache *cache, const char *directory);
+
+/* Whether this node has a finished save that rank 0 may not know of. */
+bool membership_is_busy(const struct cache *cache, const struct membership *membership);
 
 /* The unit was written to, or with `written` false, changed in some other way. */
 void membership_note_change(struct cache *cache, struct unit *unit, bool written);

@@ -137,7 +137,7 @@ void commits_sweep(struct shared_run *run)
     }
 }
 
-bool commits_absorb(struct edit *edit, const char *path, struct token *round)
+static bool absorb_owner(struct edit *edit, const char *path, struct token *round)
 {
     struct cache *cache = edit->run->cache;
     auto_unit struct unit *save = NULL;
@@ -145,7 +145,7 @@ bool commits_absorb(struct edit *edit, const char *path, struct token *round)
         LOCK_SCOPE(&cache->lock);
         struct unit *unit = members_owner(cache, path);
         if (!unit || !unit_is_save(unit))
-            return unit && !unit_is_provisional(unit);
+            return unit != NULL;
         const struct manifest *current = record_find(unit->record, MANIFEST_CURRENT);
         if (!current)
             return unit->sealed && !unit_is_part(unit);
@@ -155,6 +155,23 @@ bool commits_absorb(struct edit *edit, const char *path, struct token *round)
         save = unit_ref(unit);
     }
     return absorb(edit, save);
+}
+
+bool commits_absorb(struct edit *edit, const char *path, struct token *round)
+{
+    struct cache *cache = edit->run->cache;
+    bool absorbed = absorb_owner(edit, path, round);
+    g_autoptr(GPtrArray) below = unit_array_new();
+    if (registry_has_below(edit->run->coordinator->registry, path) && !round->text[0]) {
+        LOCK_SCOPE(&cache->lock);
+        g_autoptr(GPtrArray) units = unit_select(cache, path);
+        FOR_EACH (struct unit, unit, units)
+            if (unit_is_save(unit) && record_find(unit->record, MANIFEST_CURRENT))
+                g_ptr_array_add(below, unit_ref(unit));
+    }
+    FOR_EACH (struct unit, unit, below)
+        absorbed &= absorb(edit, unit);
+    return absorbed;
 }
 
 static void absorb_landed(struct cache *cache, const struct record *record)

@@ -12,8 +12,14 @@
 
 static void introduce(struct shared_run *run, json_t *request)
 {
+    LOCK_SCOPE(&run->cache->lock);
+    const struct membership *membership = membership_sharing(run->cache, run->path);
+    bool busy = membership && membership_is_busy(run->cache, membership);
     LOCK_SCOPE(&run->lock);
+    json_object_update_new(request,
+                           json_pack("{sb sI}", "busy", busy, "sent", (json_int_t)clock_wall()));
     struct contact *contact = &run->contact;
+    contact->busy = busy;
     if (!contact->behind)
         contact->leased_until =
             MAX(contact->leased_until, contact->heard_at + LEASE + LEASE_MARGIN);
@@ -75,6 +81,8 @@ static int follow(struct shared_run *run, json_t *item, struct error *error)
     change_log_set_position(&run->log, number);
     if (change.type != PEER_SET_ATTRIBUTES)
         path_tree_remove(run->known, change.path);
+    if (change.to)
+        path_tree_remove(run->known, change.to);
     if (change.origin == run->rank)
         g_hash_table_remove(run->awaited, change.id.text);
     return 0;
@@ -193,6 +201,19 @@ static void look_at_board(struct shared_run *run)
         membership->wanted_at = clock_steady();
 }
 
+/* Rank 0 is waiting for the saves that it does not know of. */
+static void hurry(struct shared_run *run)
+{
+    LOCK_SCOPE(&run->cache->lock);
+    struct membership *membership = membership_sharing(run->cache, run->path);
+    if (!membership || !membership_is_busy(run->cache, membership))
+        return;
+    membership->wanted_at = membership->flushing_at = clock_steady();
+    FOR_EACH_VALUE (struct unit, unit, membership->watched)
+        if (unit_is_dirty(unit))
+            unit_hurry(unit, membership->board && membership->board->closing);
+}
+
 void *contact_listen(void *context)
 {
     struct shared_run *run = context;
@@ -208,6 +229,8 @@ void *contact_listen(void *context)
         if ((rc == PEER_UNREACHABLE && failures == 0) ||
             (rc == 0 && peer_number(reply, "board") != board))
             look_at_board(run);
+        if (rc == 0 && json_is_true(json_object_get(reply, "flushing")))
+            hurry(run);
         board = rc == 0 ? peer_number(reply, "board") : board;
         failures = rc < 0 ? failures + 1 : 0;
         LOCK_SCOPE(&run->lock);

@@ -21,7 +21,7 @@ void coordinator_start(struct shared_run *run, bool resumed)
     pthread_cond_init(&coordinator->news, NULL);
     /* The others may have given up on the last daemon, and need a moment to find this one. */
     for (unsigned rank = 1; rank < nodes; rank++)
-        coordinator->standings[rank].leased_until = clock_steady();
+        coordinator->standings[rank] = (struct standing){clock_steady(), .busy = resumed};
     if (resumed && run->log.unfinished)
         coordinator_redo(run, run->log.unfinished);
 }
@@ -34,6 +34,22 @@ void coordinator_stop(struct shared_run *run)
     g_clear_pointer(&run->coordinator->registry, g_tree_unref);
 }
 
+/* Locked, and with the run's lock. Returns whether rank 0 has just begun to wait for a busy node.
+ */
+static bool exchange_with_job(struct shared_run *run, int64_t now)
+{
+    struct coordinator *coordinator = run->coordinator;
+    struct membership *membership = membership_sharing(run->cache, run->path);
+    if (!membership)
+        return false;
+    membership->peers_busy = false;
+    for (unsigned rank = 1; rank < run->roster->nodes; rank++)
+        membership->peers_busy |= coordinator->standings[rank].busy;
+    bool before = coordinator->flushing;
+    coordinator->flushing = membership->peers_busy && now - membership->flushing_at < SECOND;
+    return coordinator->flushing && !before;
+}
+
 void coordinator_tick(struct shared_run *run, int64_t board)
 {
     struct coordinator *coordinator = run->coordinator;
@@ -42,9 +58,11 @@ void coordinator_tick(struct shared_run *run, int64_t board)
         coordinator->swept_at = now;
         commits_sweep(run);
     }
+    LOCK_SCOPE(&run->cache->lock);
     LOCK_SCOPE(&run->lock);
+    bool began_flushing = exchange_with_job(run, now);
     bool paused = now - coordinator->changed_at >= PAUSE;
-    bool news = coordinator->board != board || run->stopping;
+    bool news = coordinator->board != board || began_flushing || run->stopping;
     if (paused || now - coordinator->announced_at > ANNOUNCE_PERIOD) {
         news |= coordinator->announced != run->log.position;
         coordinator->announced = run->log.position;
@@ -91,6 +109,24 @@ char *coordinator_trouble(struct shared_run *run)
     return g_strdup(text->str);
 }
 
+/* It tells the job at once, since a `wait` may follow the close that this request reports. */
+static void note_busy(const struct question *question, struct standing *standing)
+{
+    struct shared_run *run = question->run;
+    int64_t sent = peer_number(question->request, "sent");
+    bool busy = json_is_true(json_object_get(question->request, "busy"));
+    LOCK_SCOPE(&run->cache->lock);
+    struct membership *membership = membership_sharing(run->cache, run->path);
+    if (membership)
+        membership->peers_busy |= busy;
+    LOCK_SCOPE(&run->lock);
+    /* A step back of its clock, which would be larger than any delay, must not hide its word. */
+    if (sent > standing->sent || standing->sent - sent > LEASE) {
+        standing->sent = sent;
+        standing->busy = busy;
+    }
+}
+
 /* A lease runs from the reply that the node had last received, and not from its request. So a
  * request that was long on its way extends nothing. Returns whether it was sent recently. */
 static bool hear(const struct question *question, int64_t now)
@@ -101,6 +137,7 @@ static bool hear(const struct question *question, int64_t now)
     int64_t heard = MIN(peer_number(question->request, "heard"), now);
     if (question->rank == 0 || g_strcmp0(epoch, run->coordinator->epoch.text) != 0)
         return question->rank == 0;
+    note_busy(question, standing);
     if (!json_is_true(json_object_get(question->request, "behind"))) {
         LOCK_SCOPE(&run->lock);
         standing->leased_until = MAX(standing->leased_until, heard + LEASE);
@@ -134,11 +171,13 @@ static int answer_listen(struct question *question)
     int64_t board = peer_number(question->request, "board");
     int64_t until = clock_steady() + LISTEN_TIME;
     LOCK_SCOPE(&run->lock);
-    for (int64_t left; question->position >= coordinator->announced &&
-                       board == coordinator->board && !run->stopping &&
-                       (left = until - clock_steady()) > 0;)
+    bool flushing = coordinator->flushing;
+    for (int64_t left;
+         (flushing || !coordinator->flushing) && question->position >= coordinator->announced &&
+         board == coordinator->board && !run->stopping && (left = until - clock_steady()) > 0;)
         clock_wait(&coordinator->news, &run->lock, left);
     json_object_set_new(question->reply, "board", json_integer(coordinator->board));
+    json_object_set_new(question->reply, "flushing", json_boolean(coordinator->flushing));
     return 0;
 }
 

@@ -8,6 +8,8 @@
 struct standing {
     int64_t leased_until;
     int64_t position; /* the last change that it is known to have made */
+    bool busy;        /* it has a finished save that the board may not show */
+    int64_t sent;     /* when it said so, on its own clock */
 };
 
 struct coordinator {
@@ -21,6 +23,7 @@ struct coordinator {
     int64_t announced_at;
     int64_t changed_at;
     int64_t board; /* its sequence */
+    bool flushing;
     char *refusal; /* why the job cannot start, or NULL */
 
     int64_t swept_at; /* only the supervisor's thread uses it */

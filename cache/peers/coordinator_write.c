@@ -150,6 +150,7 @@ static int rename_entry(struct edit *edit, const struct peer_change *change,
                                              : check_target(edit, change, S_ISDIR(source->mode));
     if (rc < 0)
         return rc;
+    edit->told = true;
     if (source->owner > 0) {
         if ((rc = edit_yield(edit, change->to)) == 0 && !run_has_written(edit->run, from))
             rc = unlink_if_there(edit, from);
@@ -164,8 +165,8 @@ static int rename_entry(struct edit *edit, const struct peer_change *change,
     path_tree_remove(registry_of(edit), change->to);
     registry_move(registry_of(edit), from, change->to);
     remote_note_renamed(edit->run, from, change->to);
-    edit_tell(edit, from);
-    edit_tell(edit, change->to);
+    edit->told = false;
+    edit_tell(edit, from, change->to);
     g_autoptr(GPtrArray) moved = registry_select(registry_of(edit), change->to);
     if (source->owner > 0)
         (void)take_if_pointer(edit, ((struct registry_item *)moved->pdata[0])->file);
@@ -204,8 +205,10 @@ static int make_change(struct edit *edit, const struct peer_change *change,
     switch (change->type) {
     case PEER_UNLINK:
         rc = S_ISDIR(file->mode) ? -EISDIR : unlink_if_there(edit, change->path);
-        if (rc == 0)
+        if (rc == 0) {
             registry_remove(registry_of(edit), change->path);
+            edit_tell(edit, change->path, NULL);
+        }
         return rc;
     case PEER_RMDIR:
         rc = S_ISDIR(file->mode) ? check_empty(edit, change->path) : -ENOTDIR;
@@ -282,6 +285,7 @@ static int change(struct edit *edit, struct question *question, void *argument)
     }
     if (rc < 0)
         return rc;
+    wanted->owner = file->owner;
     edit->requested = wanted->origin == 0;
     if (question->rank == 0)
         edit->call.thread = (pid_t)peer_number(question->request, "thread");

@@ -37,11 +37,11 @@ void edit_end(struct edit *edit)
     g_array_unref(edit->unlinked);
 }
 
-void edit_tell(struct edit *edit, const char *path)
+void edit_tell(struct edit *edit, const char *path, const char *to)
 {
     struct disk *disk = edit->run->cache->disk;
-    if (!edit->requested && disk->observer)
-        disk->observer(disk->observer_context, path, false);
+    if (!edit->requested && !edit->told && disk->observer)
+        disk->observer(disk->observer_context, path, false, to);
 }
 
 int edit_make(struct edit *edit, const struct peer_file *file)
@@ -118,15 +118,19 @@ int edit_unlink(struct edit *edit, const char *path, int flags)
     if (rc < 0 || (rc = local_remove(&edit->call, path, flags)) < 0)
         return rc;
     forget_written(edit->run, path);
-    edit_tell(edit, path);
+    edit_tell(edit, path, NULL);
     return 0;
 }
 
 /* Whether a change must leave the path alone, because its origin could not know of this version. */
 static bool spare(struct edit *edit, const char *path)
 {
+    const struct peer_change *change = edit->change;
+    bool meant =
+        edit->requested || (change && change->type != PEER_SUPERSEDE &&
+                            change->owner == edit->run->rank && g_str_equal(change->path, path));
     LOCK_SCOPE(&edit->run->lock);
-    struct written *written = edit->requested ? NULL : g_tree_lookup(edit->run->written, path);
+    struct written *written = meant ? NULL : g_tree_lookup(edit->run->written, path);
     if (written)
         written->spared_at = MAX(written->spared_at, edit->number);
     return written != NULL;
@@ -264,8 +268,6 @@ static int follow_rename(struct edit *edit, const struct peer_change *change)
         return rc;
     run_note_moved(run, change->path, change->to);
     run_note_if_pointer(run, change->to);
-    edit_tell(edit, change->path);
-    edit_tell(edit, change->to);
     return copies_discard(edit, change->path);
 }
 
@@ -319,8 +321,12 @@ int edit_follow(struct edit *edit, const struct peer_change *change)
     switch (change->type) {
     case PEER_UNLINK:
     case PEER_RMDIR:
+        edit_tell(edit, change->path, NULL);
         return edit_purge(edit, change->path);
     case PEER_RENAME:
+        edit_tell(edit, change->path, change->to);
+        /* The kernel must keep the names that have just moved. */
+        edit->told = true;
         return follow_rename(edit, change);
     case PEER_SUPERSEDE:
         return edit->requested ? 0 : edit_yield(edit, change->path);

@@ -14,6 +14,7 @@ struct edit {
     GArray *unlinked;                 /* descriptors */
     const struct peer_change *change; /* that this node is following, or NULL */
     int64_t number;                   /* of that change */
+    bool told;                        /* the kernel has been told of the whole change */
     bool requested; /* by a call on this node: the kernel knows of it, and it spares nothing */
 };
 
@@ -38,8 +39,8 @@ int edit_purge(struct edit *edit, const char *path);
 int edit_yield(struct edit *edit, const char *path);
 /* The names at and below `path` have gone, so such loose files must now leave the archive. */
 void edit_retire_superseded(struct edit *edit, const char *path);
-/* Tells the kernel that the name has gone, unless it asked for that. */
-void edit_tell(struct edit *edit, const char *path);
+/* Tells the kernel that the name has gone, or with `to` has moved, unless it asked for that. */
+void edit_tell(struct edit *edit, const char *path, const char *to);
 
 /* For the other ranks: makes a change of rank 0's log. It can be repeated. */
 int edit_follow(struct edit *edit, const struct peer_change *change);

@@ -215,10 +215,11 @@ bool report_now(struct shared_run *run)
     return rc == 0;
 }
 
-static uint64_t count_answers(struct shared_run *run)
+static uint64_t count_answers(struct shared_run *run, bool *busy)
 {
     LOCK_SCOPE(&run->cache->lock);
     const struct membership *membership = membership_sharing(run->cache, run->path);
+    *busy = membership && membership_is_busy(run->cache, membership);
     return membership ? membership->answers : 0;
 }
 
@@ -237,10 +238,11 @@ void *report_run(void *context)
         if (!run->admitted || contact.lost_at)
             continue;
         rc = report_all(run, UINT64_MAX, true);
-        uint64_t answers = count_answers(run);
+        bool busy;
+        uint64_t answers = count_answers(run, &busy);
         json_auto_t *reply = NULL;
         /* After falling behind, this renews the lease at once. */
-        if (rc == 0 && (answers != told || contact.behind) &&
+        if (rc == 0 && (answers != told || contact.behind || (contact.busy && !busy)) &&
             contact_ask(run, json_pack("{ss sb}", "verb", "sync", "answered", answers != told),
                         &reply, NULL) == 0)
             told = answers;

@@ -47,6 +47,7 @@ struct contact {
     int64_t heard_at;
     int64_t leased_until; /* rank 0 may count on this node until then */
     bool behind;          /* rank 0 may not know some closed file, so the lease is not renewed */
+    bool busy;            /* as it last told rank 0 */
     int64_t lost_at;      /* when requests began to fail, or 0 */
     char *trouble;        /* for people: which node is out of touch; or NULL */
 };

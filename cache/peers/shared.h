@@ -9,6 +9,7 @@ int shared_stat(struct shared_run *run, struct cache_call *call, const char *pat
 int shared_readlink(struct shared_run *run, struct cache_call *call, const char *path,
                     char **target);
 int shared_opendir(struct shared_run *run, struct cache_call *call, const char *path);
+int shared_rewinddir(struct shared_run *run, struct cache_call *call, const char *path);
 /* With a NULL `name`, it lists the attributes. */
 int shared_getxattr(struct shared_run *run, struct cache_call *call, const char *path,
                     const char *name, void *value, size_t size);

@@ -10,6 +10,7 @@
 #include "cache/peers/shared.h"
 #include "cache/vfs/call.h"
 #include "cache/vfs/local.h"
+#include "cache/vfs/view.h"
 
 #define SECTOR 512
 #define PREFERRED_BLOCK 4096
@@ -68,9 +69,19 @@ int shared_opendir(struct shared_run *run, struct cache_call *call, const char *
 {
     g_autoptr(peer_file) file = NULL;
     int rc = locate(run, call, path, &file);
-    if (rc == LOCATE_DROPPED)
-        return local_opendir(call, path);
-    return rc < 0 ? rc : call_hand_over(call, locate_list, path);
+    return rc < 0 ? rc : view_open_entries(NULL);
+}
+
+static int list(struct cache_call *call, const char *path)
+{
+    return view_replace(call->directory_fd, locate_list(call, path));
+}
+
+int shared_rewinddir(struct shared_run *run, struct cache_call *call, const char *path)
+{
+    g_autoptr(peer_file) file = NULL;
+    int rc = locate(run, call, path, &file);
+    return rc != 0 ? MIN(rc, 0) : call_hand_over(call, list, path);
 }
 
 int shared_getxattr(struct shared_run *run, struct cache_call *call, const char *path,

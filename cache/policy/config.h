@@ -43,5 +43,7 @@ struct cache_config {
 
 /* Called after the cache itself has removed or replaced the entry at `path`, with all below it. The
  * tree is locked exclusively, so it must neither block nor call the cache. Eviction passes
- * `same_contents`, since it changes only what stat reports. */
-typedef void cache_change_observer(void *context, const char *path, bool same_contents);
+ * `same_contents`, since it changes only what stat reports. For a peer's rename, `moved_to` is
+ * the new path, and otherwise it is NULL. */
+typedef void cache_change_observer(void *context, const char *path, bool same_contents,
+                                   const char *moved_to);

@@ -247,7 +247,7 @@ void generation_seal(struct draft *draft)
     bool is_heir = from && from->kind == unit->kind;
     bool was_due = unit_is_due(unit) && unit_is_part(unit);
     if (unit_is_save(unit))
-        part_stamp(draft, is_heir ? from->sealed : draft->previous);
+        part_stamp(draft, from && unit_is_save(from) ? from->sealed : draft->previous);
     if (unit_is_removed(unit) && unit_current(unit))
         unit->trash_base = from != unit;
     unit_set_presence(cache, unit, PRESENT);

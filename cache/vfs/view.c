@@ -1,6 +1,7 @@
 #include "cache/vfs/view.h"
 
 #include <dirent.h>
+#include <fcntl.h>
 #include <sys/mman.h>
 
 #include "base/file.h"
@@ -62,6 +63,12 @@ int view_open_entries(const GByteArray *entries)
     auto_close int fd = or_errno(memfd_create("listing", MFD_CLOEXEC));
     int rc = fd < 0 || !entries ? fd : file_write_exactly(fd, entries->data, entries->len, 0);
     return rc < 0 ? rc : steal_fd(&fd);
+}
+
+int view_replace(int fd, int listing)
+{
+    auto_close int owned = listing;
+    return owned < 0 ? owned : dup3(owned, fd, O_CLOEXEC) < 0 ? -errno : 0;
 }
 
 int view_readdir(int fd, off_t offset, void *entries, size_t size)

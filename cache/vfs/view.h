@@ -25,5 +25,7 @@ int view_stat(struct cache_call *call, const char *path, struct stat *attributes
 int view_opendir(struct cache_call *call, const char *path);
 /* A descriptor like that, of a directory with these entries, or with none if NULL. */
 int view_open_entries(const GByteArray *entries);
-/* The same on a descriptor from view_opendir(). */
+/* Makes `fd` stand for `listing`, which it takes, and which may be an errno. */
+int view_replace(int fd, int listing);
+/* cache_readdir() on a descriptor from view_opendir(). */
 int view_readdir(int fd, off_t offset, void *entries, size_t size);

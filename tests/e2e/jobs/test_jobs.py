@@ -48,6 +48,15 @@ def test_parts_become_one_checkpoint_that_any_nodes_resume(new_job, new_node, ar
     assert read_files(fresh[2] / "run/step-1") == saved
 
 
+def test_a_committed_checkpoint_that_is_renamed_out_of_its_series_is_archived(new_job, archive):
+    nodes = new_job(2)
+    saved = save_dcp(nodes, 1)
+    settle(nodes)
+    (nodes[0] / "run/step-1").rename(nodes[0] / "run/final")
+    nodes[0].wait("run", archived=True)
+    assert archive.files("run/final") == saved
+
+
 def test_rank_0_decides_for_all(new_job, archive):
     nodes = new_job(2, keep=2, mirror_every=3)
     nodes[1].kill()

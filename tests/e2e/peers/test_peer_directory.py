@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from harness.checkpoints import noise, read_files, torch_bytes, write_files
+from harness.checkpoints import noise, read_files, safetensors_bytes, torch_bytes, write_files
 from harness.jobs import (
     await_contact,
     awaited,
@@ -125,6 +125,70 @@ def test_the_run_is_a_filesystem_of_its_own_to_rename_and_link(new_job):
     assert read_files(nodes[0] / "run") == {"in/a/b": b"moved", "linked": b"moved"}
     with pytest.raises(OSError, match="busy"):
         (nodes[0] / "run").rename(nodes[0] / "renamed")
+
+
+def test_a_process_inside_a_directory_follows_another_nodes_rename(new_job):
+    first, mover, inside = runs(new_job(3, peers=True))
+    for top, name in (first, "a"), (inside, "b"):
+        (mover / name).mkdir()
+        fd = os.open(top / name, os.O_DIRECTORY)
+        os.close(os.open("before", os.O_CREAT | os.O_WRONLY, dir_fd=fd))
+        (mover / name).rename(mover / f"{name}.moved")
+        os.close(os.open("after", os.O_CREAT | os.O_WRONLY, dir_fd=fd))
+        assert set(os.listdir(fd)) == listing(mover / f"{name}.moved") == {"before", "after"}
+        shutil.rmtree(mover / f"{name}.moved")
+        with pytest.raises(OSError, match=r"Stale|No such"):
+            os.open("late", os.O_CREAT | os.O_WRONLY, dir_fd=fd)
+        os.close(fd)
+    assert listing(first) == set()
+
+
+def test_a_log_that_is_open_follows_its_rotation_by_another_node(new_job):
+    first, writer = runs(new_job(2, peers=True))
+    (writer / "log").write_bytes(b"1")
+    with open(writer / "log", "ab", buffering=0) as log:
+        log.write(b"2")
+        (first / "log").rename(first / "log.1")
+        assert listing(writer) == {"log.1"}
+        log.write(b"3")
+    assert read_files(first) == read_files(writer) == {"log.1": b"123"}
+
+
+@pytest.mark.parametrize("mover", [0, 1])
+def test_committed_saves_survive_the_renaming_of_what_holds_them(new_job, archive, mover):
+    nodes = new_job(2, peers=True)
+    top = nodes[mover] / "run"
+    lone = write_files(nodes[1] / "run/out", {"model.pt": torch_bytes()})
+    sharded = save_dcp(nodes, 1)
+    nodes[0].wait("run", archived=True)
+    (top / "out").rename(top / "kept")
+    (top / "step-1").rename(top / "final")
+    nodes[0].wait("run", archived=True)
+    assert (archive.files("run/kept"), archive.files("run/final")) == (lone, sharded)
+    assert all(read_files(other / "kept") == lone for other in runs(nodes))
+
+
+def test_rank_0_waits_for_a_save_that_only_another_node_wrote(new_job, archive):
+    nodes = new_job(2, peers=True)
+    for seed, node in enumerate(nodes):
+        saved = write_files(node / "run", {"last.ckpt": torch_bytes(seed=seed)})
+        nodes[0].wait("run", archived=True)
+        assert archive.files("run") == saved
+    saved |= write_files(nodes[1] / "run", {"final.pt": torch_bytes()})
+    nodes[0].unmount()
+    assert archive.files("run") == saved
+
+
+def test_commands_say_what_they_cannot_do(new_job):
+    nodes = new_job(2, peers=True)
+    for rank, node in enumerate(nodes, 1):
+        write_files(
+            node / "run/final", {f"model-0000{rank}-of-00002.safetensors": safetensors_bytes()}
+        )
+    (nodes[0] / "run/final/config.json").write_text("{}")
+    result = nodes[0].do("wait", "run", "--archived")
+    assert "run/final is not archived: it lacks" in result.stderr
+    assert "run this on rank 0" in nodes[1].do("rm", "run/final", check=False).stderr
 
 
 def test_dropped_saves_leave_every_node_and_the_trainers_own_rotation_survives(new_job, archive):
