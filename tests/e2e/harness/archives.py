@@ -1,6 +1,7 @@
 """An archive as another tool sees it. Keys are relative to the archive's root."""
 
 import os
+import uuid
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
@@ -77,8 +78,15 @@ class DirectoryArchive(Archive):
         return (self.root / key).read_bytes()
 
     def write(self, key: str, data: bytes) -> None:
-        (self.root / key).parent.mkdir(parents=True, exist_ok=True)
-        (self.root / key).write_bytes(data)
+        path = self.root / key
+        if path.exists():
+            path.write_bytes(data)
+            return
+        # A new key appears whole, as in a store, since a daemon may be polling for it.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = self.root.with_name(f"partial-{uuid.uuid4()}")
+        partial.write_bytes(data)
+        partial.rename(path)
 
     def delete(self, key: str) -> None:
         (self.root / key).unlink()
