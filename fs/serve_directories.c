@@ -33,9 +33,8 @@ static void on_readdir(fuse_req_t req, fuse_ino_t id, size_t size, off_t offset,
                        struct fuse_file_info *info)
 {
     g_autofree char *entries = g_malloc(size);
-    int length = offset == 0 ? rewind_directory(req, id, (int)info->fh) : 0;
-    if (length == 0)
-        length = cache_readdir((int)info->fh, offset, entries, size);
+    int rc = offset == 0 ? rewind_directory(req, id, (int)info->fh) : 0;
+    int length = rc < 0 ? rc : cache_readdir((int)info->fh, offset, entries, size);
     if (length < 0) {
         fuse_reply_err(req, -length);
         return;
