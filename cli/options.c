@@ -177,7 +177,7 @@ void options_print(const struct option_spec *options, FILE *out)
     g_autoptr(GString) text = g_string_new(NULL);
     for (const struct option_spec *option = options; option->name; option++) {
         g_autofree char *form = g_strjoin(" ", option->name, option->value, NULL);
-        g_string_append_printf(text, "  --%-*s%s", HELP_COLUMN - 4, form, option->help);
+        g_string_append_printf(text, "  --%-*s  %s", HELP_COLUMN - 6, form, option->help);
         if (option->initial)
             g_string_append_printf(text, " (default: %s)", option->initial);
         g_string_append(text, option->repeats ? "; may be repeated\n" : "\n");

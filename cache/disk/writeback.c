@@ -20,6 +20,7 @@ struct watched {
     uint64_t opens; /* tells whether the file was written to during a sync */
     int64_t closed_at;
     int failure;
+    bool reported;
     bool marked; /* the failure is in the file's mark, durably */
 };
 
@@ -117,6 +118,7 @@ int writeback_check(struct disk *disk, ino_t inode)
     struct writeback *writeback = disk->writeback;
     auto_close int fd = -1;
     int failure;
+    bool reported;
     {
         LOCK_SCOPE(&writeback->lock);
         struct watched *file = find(writeback, inode);
@@ -124,17 +126,18 @@ int writeback_check(struct disk *disk, ino_t inode)
         if (!failure || file->marked)
             return failure;
         fd = fcntl(file->fd, F_DUPFD_CLOEXEC, 0);
+        reported = file->reported;
+        file->reported = true;
     }
+    /* Before the mark, which the same disk may refuse too. */
+    if (!reported)
+        disk->host.report(disk->host.context, failure);
     if (fd < 0 || mark_lost(disk, fd, failure) < 0)
         return failure;
-    {
-        LOCK_SCOPE(&writeback->lock);
-        struct watched *file = find(writeback, inode);
-        if (!file || file->marked)
-            return failure;
+    LOCK_SCOPE(&writeback->lock);
+    struct watched *file = find(writeback, inode);
+    if (file)
         file->marked = true;
-    }
-    disk->host.report(disk->host.context, failure);
     return failure;
 }
 
