@@ -118,6 +118,18 @@ def test_the_writers_own_fsync_fails_every_time(node):
     assert node.archive.keys() == []
 
 
+def test_a_failure_is_counted_though_it_cannot_be_marked(node):
+    faults = Faults(node)
+    node.mount()
+    with open(node / "notes.txt", "wb", buffering=0) as file:
+        file.write(b"lost")
+        faults.fail(SYNCS, lasting=True)
+        assert_eio(lambda: os.fsync(file.fileno()))
+        assert "the disk failed to store a file" in node.log()
+        assert int(metrics(node)["ckptfs_disk_errors_total"]) > 0
+        faults.heal()
+
+
 def test_a_lost_loose_file_gives_way_to_its_archived_version(node):
     faults = Faults(node)
     log = node.mount() / "train.log"
