@@ -125,7 +125,7 @@ const struct command command_join = {
             {"peers", NULL, option_flag, OWN(peers), NULL,
              "connect the nodes directly, so that they see one directory", false},
             {"peer-address", "HOST[:PORT]", option_text, OWN(peer_address), NULL,
-             "where to listen for them (default: NCCL_SOCKET_IFNAME's, or the host's)", false},
+             "where to listen (default: NCCL_SOCKET_IFNAME's, or the host's)", false},
             OPTION_TIMEOUT,
             {0}},
     .arguments_size = sizeof(struct join_arguments),
