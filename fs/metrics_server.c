@@ -4,23 +4,12 @@
 #include <netdb.h>
 
 #include "base/scope.h"
+#include "base/socket.h"
 #include "fs/control/commands.h"
 #include "fs/metrics.h"
 
 #define MAX_CONNECTIONS 64U
 #define PATIENCE_SECONDS 30U
-
-static int listen_on(const struct addrinfo *place)
-{
-    auto_close int fd =
-        or_errno(socket(place->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-    if (fd < 0)
-        return fd;
-    (void)setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
-    if (bind(fd, place->ai_addr, place->ai_addrlen) < 0 || listen(fd, (int)MAX_CONNECTIONS) < 0)
-        return -errno;
-    return steal_fd(&fd);
-}
 
 int metrics_listen(const char *address, struct error *error)
 {
@@ -38,7 +27,7 @@ int metrics_listen(const char *address, struct error *error)
     int code = getaddrinfo(*host ? host : NULL, port, &hints, &places);
     if (code != 0)
         return error_set(error, -EINVAL, "--metrics: %s: %s", host, gai_strerror(code));
-    int fd = listen_on(places);
+    int fd = socket_listen(places, (int)MAX_CONNECTIONS);
     freeaddrinfo(places);
     return fd < 0 ? error_system(error, fd, "--metrics: cannot listen on %s", address) : fd;
 }

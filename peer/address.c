@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #include "base/scope.h"
+#include "base/socket.h"
 
 /* A guest's join must not make a root daemon take a privileged port. */
 #define FIRST_PORT 1024
@@ -131,13 +132,9 @@ bool address_is_valid(const char *address)
 int address_listen(const char *address, char **bound, struct error *error)
 {
     g_autoptr(addrinfo) place = parse(address);
-    auto_close int fd =
-        place ? or_errno(socket(place->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0))
-              : -EINVAL;
+    auto_close int fd = place ? socket_listen(place, SOMAXCONN) : -EINVAL;
     struct sockaddr_storage own = {0};
-    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) < 0 ||
-        bind(fd, place->ai_addr, place->ai_addrlen) < 0 || listen(fd, SOMAXCONN) < 0 ||
-        getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof own}) < 0) {
+    if (fd < 0 || getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof own}) < 0) {
         int rc = fd < 0 ? fd : -errno;
         return error_set(error, rc, "cannot listen for peers on %s (%s); " ADDRESS_ADVICE, address,
                          g_strerror(-rc));

@@ -227,3 +227,12 @@ bool peer_change_moves(const struct peer_change *change, const char *path)
     return change->type <= PEER_RENAME &&
            (path_overlaps(change->path, path) || (change->to && path_overlaps(change->to, path)));
 }
+
+struct peer_change peer_change_restrict(const struct peer_change *change,
+                                        const struct peer_file *file)
+{
+    struct peer_change allowed = *change;
+    if (change->mode != PEER_UNCHANGED && !S_ISDIR(file->mode))
+        allowed.mode &= ~(S_ISUID | S_ISGID);
+    return allowed;
+}

@@ -107,3 +107,7 @@ json_t *peer_change_to_json(const struct peer_change *change);
 bool peer_change_from_json(json_t *json, const char *run, struct peer_change *change);
 /* Whether it moves or removes something at, above or below `path`. */
 bool peer_change_moves(const struct peer_change *change, const char *path);
+/* The change as it may be made to `file`: only a directory can become set-user-ID or set-group-ID.
+ * The result borrows from `change`. */
+struct peer_change peer_change_restrict(const struct peer_change *change,
+                                        const struct peer_file *file);

@@ -192,15 +192,6 @@ void contact_fall_behind(struct shared_run *run)
         clock_wait(&run->wake, &run->lock, left);
 }
 
-/* The archive stays the authority on the job. A peer only says when to look there. */
-static void look_at_board(struct shared_run *run)
-{
-    LOCK_SCOPE(&run->cache->lock);
-    struct membership *membership = membership_sharing(run->cache, run->path);
-    if (membership)
-        membership->wanted_at = clock_steady();
-}
-
 /* Rank 0 is waiting for the saves that it does not know of. */
 static void hurry(struct shared_run *run)
 {
@@ -228,7 +219,7 @@ void *contact_listen(void *context)
         /* Rank 0 stops listening when the job ends. */
         if ((rc == PEER_UNREACHABLE && failures == 0) ||
             (rc == 0 && peer_number(reply, "board") != board))
-            look_at_board(run);
+            run_look_at_board(run);
         if (rc == 0 && json_is_true(json_object_get(reply, "flushing")))
             hurry(run);
         board = rc == 0 ? peer_number(reply, "board") : board;

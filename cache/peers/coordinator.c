@@ -155,12 +155,8 @@ static int answer_sync(struct question *question)
         if (run->coordinator->refusal)
             return error_set(&question->error, -ECONNREFUSED, "%s", run->coordinator->refusal);
     }
-    if (!json_is_true(json_object_get(question->request, "answered")))
-        return 0;
-    LOCK_SCOPE(&run->cache->lock);
-    struct membership *membership = membership_sharing(run->cache, run->path);
-    if (membership)
-        membership->wanted_at = clock_steady();
+    if (json_is_true(json_object_get(question->request, "answered")))
+        run_look_at_board(run);
     return 0;
 }
 

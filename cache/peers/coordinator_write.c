@@ -176,9 +176,7 @@ static int rename_entry(struct edit *edit, const struct peer_change *change,
 static int set_attributes(struct edit *edit, const struct peer_change *change,
                           const struct peer_file *file)
 {
-    struct peer_change allowed = *change;
-    if (change->mode != PEER_UNCHANGED && !S_ISDIR(file->mode))
-        allowed.mode &= ~(S_ISUID | S_ISGID);
+    struct peer_change allowed = peer_change_restrict(change, file);
     if (file->owner == 0)
         return edit_set_attributes(&edit->call, &allowed);
     int rc = change->xattr ? xattr_check_settable(file->path, change->xattr) : 0;

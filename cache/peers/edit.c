@@ -305,9 +305,7 @@ static int follow_attributes(struct edit *edit, const struct peer_change *change
     } else if (file->archived || !describe_is_own(run, file)) {
         return 0;
     }
-    struct peer_change allowed = *change;
-    if (change->mode != PEER_UNCHANGED && !S_ISDIR(file->mode))
-        allowed.mode &= ~(S_ISUID | S_ISGID);
+    struct peer_change allowed = peer_change_restrict(change, file);
     /* A daemon without root cannot make every change, and must not stall on one. */
     return edit_set_attributes(&edit->call, &allowed) == -EIO ? -EIO : 0;
 }

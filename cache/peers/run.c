@@ -194,3 +194,11 @@ bool run_note_replaced(void *cache, const char *path)
     g_tree_replace(run->replaced, g_strdup(path), NULL);
     return true;
 }
+
+void run_look_at_board(struct shared_run *run)
+{
+    LOCK_SCOPE(&run->cache->lock);
+    struct membership *membership = membership_sharing(run->cache, run->path);
+    if (membership)
+        membership->wanted_at = clock_steady();
+}

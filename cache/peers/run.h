@@ -129,3 +129,7 @@ void run_note_if_pointer(struct shared_run *run, const char *path);
 void run_note_superseded(struct shared_run *run, const char *path);
 /* For disk_host.note_replaced(). */
 bool run_note_replaced(void *cache, const char *path);
+
+/* Has the job look at the archive soon. The archive stays the authority on the job: a peer only
+ * says when to look there. Takes the cache's lock. */
+void run_look_at_board(struct shared_run *run);
