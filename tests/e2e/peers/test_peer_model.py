@@ -11,7 +11,7 @@ import pytest
 
 from harness.checkpoints import noise, write_files
 from harness.jobs import dcp_parts, join, restart, settle
-from harness.node import LONG_SETTLE
+from harness.node import LONG_SETTLE, SETTLE
 from harness.system import KIB
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(300)]
@@ -106,6 +106,9 @@ class Story:
         for rank, part in reversed(list(enumerate(parts))):
             self.do(f"write {name}", lambda root, p=part: bool(write_files(root / name, p)), rank)
 
+    def rename(self, name, other):
+        self.do(f"rename {name} {other}", lambda root: os.rename(root / name, root / other))
+
     def save(self):
         self.step += 1
         name = f"step-{self.step}"
@@ -115,7 +118,7 @@ class Story:
         if self.dice.random() < 0.2:
             self.kill()
         if first != name:
-            self.do(f"rename {first}", lambda root: os.rename(root / first, root / name))
+            self.rename(first, name)
         self.do("point", lambda root: write(root / "latest", "w", name))
 
     def change_save(self):
@@ -128,8 +131,7 @@ class Story:
         if action == "remove":
             self.do(f"rmtree {name}", lambda root: shutil.rmtree(root / name))
         elif action == "rename":
-            other = f"step-{self.dice.randrange(1000, 100000)}"
-            self.do(f"rename {name} {other}", lambda root: os.rename(root / name, root / other))
+            self.rename(name, f"step-{self.dice.randrange(1000, 100000)}")
         elif action == "add":
             self.do(f"add to {name}", lambda root: write(root / name / "eval.json", "w", "{}"))
         else:
@@ -151,6 +153,22 @@ class Story:
         for act in self.dice.choices(list(acts), list(acts.values()), k=length):
             act()
 
+    def check(self):
+        nodes, plain = self.nodes, self.plain
+        expected = snapshot(plain)
+        for node in nodes:
+            assert snapshot(node / "run") == expected
+
+        settle(nodes)
+        for node in nodes:
+            assert snapshot(node / "run") == expected
+            assert node.status()["conflicts"] == []
+        for node in nodes:
+            node.unmount()
+        # The archive does not keep a loose file's extended attributes.
+        assert snapshot(nodes[0].replace() / "run", xattrs=False) == snapshot(plain, xattrs=False)
+        assert join(nodes[:1]) == ((plain / "latest").read_text() if "latest" in expected else None)
+
 
 def seeds(config):
     return range(int(os.environ.get("CKPTFS_SEEDS", 20 if config.getoption("long") else 1)))
@@ -166,18 +184,24 @@ def test_three_peers_act_as_one_directory(new_job, scratch, seed, with_saves, ta
     plain = scratch / "plain"
     plain.mkdir()
     length = 60 if with_saves else 250
-    Story(nodes, plain, seed, with_saves).play(length)
+    story = Story(nodes, plain, seed, with_saves)
+    story.play(length)
     tally["steps on three peers"] += length
-    expected = snapshot(plain)
-    for node in nodes:
-        assert snapshot(node / "run") == expected
+    story.check()
 
-    settle(nodes)
-    for node in nodes:
-        assert snapshot(node / "run") == expected
-        assert node.status()["conflicts"] == []
-    for node in nodes:
-        node.unmount()
-    # The archive does not keep a loose file's extended attributes.
-    assert snapshot(nodes[0].replace() / "run", xattrs=False) == snapshot(plain, xattrs=False)
-    assert join(nodes[:1]) == ((plain / "latest").read_text() if "latest" in expected else None)
+
+@pytest.mark.parametrize("kills", [False, True], ids=["calm", "kills"])
+def test_a_save_may_be_renamed_at_any_moment_of_its_commit(new_job, scratch, seed, kills):
+    nodes = new_job(3, peers=True)
+    plain = scratch / "plain"
+    plain.mkdir()
+    story = Story(nodes, plain, seed, with_saves=True)
+    for step in range(1, 16):
+        story.do(f"mkdir step-{step}", lambda root, s=step: os.mkdir(root / f"step-{s}"))
+        story.write_parts(f"step-{step}")
+        time.sleep(SETTLE + story.dice.uniform(0, 0.4))
+        story.rename(f"step-{step}", f"step-{step + 1000}")
+        if kills:
+            time.sleep(story.dice.uniform(0, 0.2))
+            story.kill()
+    story.check()
