@@ -134,13 +134,21 @@ static void log_rivals(const char *path, const struct record *record,
             }
 }
 
+static bool is_gone_for_all(struct cache *cache, const struct notice *save)
+{
+    LOCK_SCOPE(&cache->lock);
+    const struct unit *unit = unit_find(cache, save->directory, save->name, notice_kind(save));
+    return unit && unit_is_removed(unit) && !unit_is_part(unit) &&
+           membership_sharing(cache, save->directory);
+}
+
 static void closed(void *context, const struct notice *save, const struct record *record)
 {
     struct cache *cache = context;
     g_autofree char *path =
         path_join(save->directory, save->covers->len ? save->covers->pdata[0] : save->name);
     const struct manifest *current = record_find(record, MANIFEST_CURRENT);
-    if (save->state == NOTICE_TORN)
+    if (save->state == NOTICE_TORN && !is_gone_for_all(cache, save))
         state_report(cache, "%s cannot be committed: %s", path,
                      save->why ? save->why : "it is torn");
     if (save->state == NOTICE_COMMITTED) {

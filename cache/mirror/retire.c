@@ -10,6 +10,7 @@
 #include "cache/mirror/task.h"
 #include "cache/mirror/worker.h"
 #include "cache/model/contents.h"
+#include "cache/model/membership.h"
 #include "cache/model/persist.h"
 #include "cache/policy/rules.h"
 
@@ -55,6 +56,14 @@ static int sync_removal(struct cache *cache, const char *directory, struct error
     return rc < 0 ? error_system(error, rc, "cannot sync its directory") : 0;
 }
 
+/* Among peers, only rank 0 can tell a save that was removed from one that was renamed. */
+static bool is_left_to_rank_0(struct cache *cache, const struct unit *unit)
+{
+    return unit_is_save(unit) && !unit_is_removed_by_name(unit) &&
+           task_retiree(cache, unit) == unit_current(unit) &&
+           membership_sharing(cache, unit->directory) && membership_follows(cache, unit->directory);
+}
+
 int task_retire(struct cache *cache, struct unit *unit, struct error *error)
 {
     auto_record struct record *record = NULL;
@@ -65,6 +74,10 @@ int task_retire(struct cache *cache, struct unit *unit, struct error *error)
         LOCK_SCOPE(&cache->lock);
         if (!unit_is_removed(unit) || !task_retiree(cache, unit))
             return UNIT_CHANGED;
+        if (is_left_to_rank_0(cache, unit)) {
+            membership_disown(cache, unit);
+            return 0;
+        }
         record = record_ref(unit->record);
         retiree = manifest_ref(task_retiree(cache, unit));
         trash =

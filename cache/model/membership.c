@@ -59,6 +59,17 @@ struct membership *membership_sharing(const struct cache *cache, const char *dir
     return membership && membership->roster ? membership : NULL;
 }
 
+void membership_disown(struct cache *cache, struct unit *unit)
+{
+    struct membership *membership = membership_sharing(cache, unit->directory);
+    const struct token *generation = unit_is_submitted(unit) ? &unit->sending->round : &unit->base;
+    if (membership && unit_is_save(unit))
+        g_hash_table_replace(membership->discarded, g_strdup(unit->key),
+                             g_strdup(generation->text));
+    unit->base = (struct token){""};
+    unit_changed(cache, unit);
+}
+
 bool membership_is_busy(const struct cache *cache, const struct membership *membership)
 {
     CHECK_LOCKED(cache);

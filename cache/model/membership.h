@@ -75,6 +75,10 @@ bool membership_follows(const struct cache *cache, const char *directory);
 /* The membership whose nodes share `directory` as peers, or NULL. */
 struct membership *membership_sharing(const struct cache *cache, const char *directory);
 
+/* After this the unit removes nothing from the archive, and if it is a save in a shared run, its
+ * generation is not fetched again. */
+void membership_disown(struct cache *cache, struct unit *unit);
+
 /* Whether this node has a finished save that rank 0 may not know of. */
 bool membership_is_busy(const struct cache *cache, const struct membership *membership);
 

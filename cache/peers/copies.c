@@ -44,14 +44,18 @@ static bool is_still_served(const struct edit *edit, const char *path)
 static int sort_files(const struct edit *edit, const struct unit *unit, GPtrArray *copies)
 {
     g_autoptr(GPtrArray) entries = g_ptr_array_new_with_free_func((GDestroyNotify)entry_free);
+    g_autoptr(GHashTable) stubs = g_hash_table_new(NULL, NULL);
     FOR_EACH (char, member, unit->members) {
-        int rc = tree_describe(edit->run->cache->disk, "", member, true, entries, NULL);
+        int rc = tree_describe(edit->run->cache->disk, "", member, true, entries,
+                               &(struct tree_marks){.stubs = stubs});
         if (rc < 0)
             return rc;
     }
     int others = 0;
+    /* A stub is a copy even if a crash has kept it out of the index. */
     FOR_EACH (struct entry, entry, entries)
-        if (entry->type == ENTRY_FILE && is_committed(edit, unit, entry) &&
+        if (entry->type == ENTRY_FILE &&
+            (is_committed(edit, unit, entry) || g_hash_table_contains(stubs, entry)) &&
             !is_still_served(edit, entry->path))
             g_ptr_array_add(copies, g_strdup(entry->path));
         else
@@ -75,19 +79,6 @@ static bool is_copy(const struct edit *edit, const struct unit *unit)
     return was_committed(edit, unit) && !in_round && sort_files(edit, unit, copies) == 0;
 }
 
-/* After this the unit removes nothing from the archive, and its generation is not fetched again. */
-static void disown(struct edit *edit, struct unit *unit)
-{
-    struct cache *cache = edit->run->cache;
-    struct membership *membership = membership_sharing(cache, unit->directory);
-    const struct token *generation = unit_is_submitted(unit) ? &unit->sending->round : &unit->base;
-    if (membership && unit_is_save(unit))
-        g_hash_table_replace(membership->discarded, g_strdup(unit->key),
-                             g_strdup(generation->text));
-    unit->base = (struct token){""};
-    unit_changed(cache, unit);
-}
-
 static GPtrArray *select_units(struct cache *cache, const char *path)
 {
     struct unit *owner = members_owner(cache, path);
@@ -107,7 +98,7 @@ int copies_discard(struct edit *edit, const char *path)
     FOR_EACH (struct unit, unit, units) {
         if (!is_copy(edit, unit))
             continue;
-        disown(edit, unit);
+        membership_disown(cache, unit);
         int rc = install_undo(cache, unit, edit->doomed, -1);
         if (rc < 0)
             return rc;
@@ -130,7 +121,7 @@ int copies_strip(struct edit *edit, const char *path)
             if (rc >= 0 && was_committed(edit, unit) && unit->members->len == 1 &&
                 path_within(unit->members->pdata[0], path) &&
                 (rc = sort_files(edit, unit, copies)) >= 0)
-                disown(edit, unit);
+                membership_disown(cache, unit);
     }
     FOR_EACH (char, copy, copies)
         if (rc >= 0)

@@ -74,6 +74,14 @@ static int locate_absent(struct cache_call *call, const char *path, int failure)
     return failure == -ENOENT || process_may_be_creating(call->thread) ? -ENOENT : -EIO;
 }
 
+/* After a crash, a save's stubs cannot be read until its directory has been listed. */
+static bool is_orphaned(struct cache *cache, const char *path)
+{
+    LOCK_SCOPE(&cache->lock);
+    const struct unit *unit = members_owner(cache, path);
+    return unit && unit_is_orphan(unit);
+}
+
 int locate(struct shared_run *run, struct cache_call *call, const char *path,
            struct peer_file **remote)
 {
@@ -101,7 +109,7 @@ int locate(struct shared_run *run, struct cache_call *call, const char *path,
         bool outdated = !call->asked_at || (run->rank > 0 && known.position < run_position(run));
         return rc != -ENOENT ? rc : outdated ? ask(call, path) : locate_absent(call, path, rc);
     }
-    if (!(file->archived && describe_has_committed(run, file)))
+    if (!file->archived || !describe_has_committed(run, file) || is_orphaned(run->cache, path))
         *remote = g_steal_pointer(&file);
     return 0;
 }

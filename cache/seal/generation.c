@@ -185,7 +185,8 @@ static void seal_heir(struct draft *draft, struct unit *from)
     /* Someone took this one out of its series, presumably to keep it. */
     else if (unit->series != old_series)
         unit_make_due(cache, unit, REASON_REQUESTED);
-    if (from == unit || (owed && unit_is_part(from)))
+    /* Without peers, the other nodes still have their parts under the old name. */
+    if (from == unit || (owed && unit_is_part(from) && !membership_sharing(cache, from->directory)))
         return;
     /* The heir is uploaded in its place. */
     unit_set_due(cache, from, false);

@@ -119,7 +119,8 @@ static int note_sync_refused(struct draft *draft, int rc)
     return 0;
 }
 
-static int seal(struct draft *draft)
+/* A draft that is `renamed` has not been inspected, so it can be sealed only as an heir. */
+static int seal(struct draft *draft, bool renamed)
 {
     struct cache *cache = draft->cache;
     /* A loose file is synced by the worker that sends it. */
@@ -135,7 +136,7 @@ static int seal(struct draft *draft)
         return refused && rc != UNIT_CHANGED ? note_sync_refused(draft, rc) : rc;
     {
         LOCK_SCOPE(&cache->lock);
-        if (!draft_is_current(draft))
+        if (!draft_is_current(draft) || (renamed && !contents_predecessor(cache, draft->manifest)))
             return UNIT_CHANGED;
         generation_seal(draft);
         members_settle(cache, draft->unit, TREE_SETTLED);
@@ -229,7 +230,7 @@ static int judge(struct draft *draft, const struct precedent *precedent)
     else if (cache->disk->unclean_reboot)
         give_up(draft, FLAW_DAMAGED, "the machine or its disk went down before it was synced");
     else
-        rc = seal(draft);
+        rc = seal(draft, false);
     return rc;
 }
 
@@ -253,11 +254,11 @@ static int examine_save(struct draft *draft)
     }
     auto_manifest struct manifest *newest G_GNUC_UNUSED = precedent.newest;
     if (renamed)
-        return seal(draft);
+        return seal(draft, true);
     if (clock_steady() < precedent.touched_at + short_quiet(cache, precedent.hurry))
         return 0;
     if (draft_has_same_files(draft))
-        return seal(draft);
+        return seal(draft, false);
 
     const struct entry *written = draft_find_writer(draft);
     if (!written)
@@ -325,7 +326,7 @@ static int examine_other(struct draft *draft)
     else if (written)
         take_snapshot(draft, entry);
     else
-        return seal(draft);
+        return seal(draft, false);
     return 0;
 }
 

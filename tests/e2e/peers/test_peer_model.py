@@ -204,4 +204,5 @@ def test_a_save_may_be_renamed_at_any_moment_of_its_commit(new_job, scratch, see
         if kills:
             time.sleep(story.dice.uniform(0, 0.2))
             story.kill()
+    story.do("point", lambda root: write(root / "latest", "w", "step-1015"))
     story.check()
