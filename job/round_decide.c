@@ -92,12 +92,21 @@ static int commit(const struct leader *leader, const struct notice *notice, stru
     return decision->over ? 0 : rc;
 }
 
-/* A later write can still complete the save, unless the writers have stopped or a newer checkpoint
- * has committed. */
+static bool has_parts(const struct round *round)
+{
+    for (unsigned rank = 0; rank < round->nodes; rank++)
+        if (answer_part(&round->answers[rank]))
+            return true;
+    return false;
+}
+
+/* A later write can still complete the save, unless it is gone, the writers have stopped or a newer
+ * checkpoint has committed. */
 static void judge_incomplete(const struct leader *leader, const struct notice *notice,
                              const struct round *round, struct decision *decision)
 {
-    bool hopeless = leader->board->closing || board_supersedes(leader->board, notice, true);
+    bool hopeless = !has_parts(round) || leader->board->closing ||
+                    board_supersedes(leader->board, notice, true);
     *decision = (struct decision){hopeless, hopeless ? NOTICE_TORN : notice->state,
                                   g_strdup(round->incomplete), true};
 }

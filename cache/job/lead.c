@@ -138,7 +138,7 @@ static bool is_gone_for_all(struct cache *cache, const struct notice *save)
 {
     LOCK_SCOPE(&cache->lock);
     const struct unit *unit = unit_find(cache, save->directory, save->name, notice_kind(save));
-    return unit && unit_is_removed(unit) && !unit_is_part(unit) &&
+    return (!unit || (unit->members->len == 0 && !unit_is_part(unit))) &&
            membership_sharing(cache, save->directory);
 }
 

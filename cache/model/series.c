@@ -59,9 +59,14 @@ static const struct manifest *ranked_manifest(const struct unit *unit)
 
 static int compare_rank(const void *left, const void *right)
 {
-    int64_t first = ranked_manifest(*(struct unit *const *)left)->order;
-    int64_t second = ranked_manifest(*(struct unit *const *)right)->order;
-    return (first > second) - (first < second);
+    const struct unit *first = *(struct unit *const *)left;
+    const struct unit *second = *(struct unit *const *)right;
+    int64_t first_order = ranked_manifest(first)->order;
+    int64_t second_order = ranked_manifest(second)->order;
+    if (first_order != second_order)
+        return first_order < second_order ? -1 : 1;
+    /* An heir has the order of the save that was renamed, and comes after it. */
+    return unit_is_removed(second) - unit_is_removed(first);
 }
 
 const GPtrArray *series_sorted(struct series *series)

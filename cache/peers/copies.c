@@ -10,8 +10,6 @@
 #include "cache/model/part.h"
 #include "cache/peers/describe.h"
 
-/* All but the last two functions are called locked. */
-
 /* Its part has committed, though this node has yet to learn so from the archive. */
 static bool has_landed(const struct edit *edit, const struct unit *unit)
 {
@@ -30,13 +28,16 @@ static bool is_committed(const struct edit *edit, const struct unit *unit,
     return false;
 }
 
+static bool was_written_here(const struct edit *edit, const char *path)
+{
+    auto_close int fd = open_as_owner(edit->run->cache->disk->tree_fd, path, O_RDONLY | O_NONBLOCK);
+    return fd < 0 || mark_read_stamp(fd) != 0;
+}
+
 /* Until rank 0's tree has a node's committed files, the others see them only through that node. */
 static bool is_still_served(const struct edit *edit, const char *path)
 {
-    if (!edit->change || edit->change->absorbed)
-        return false;
-    auto_close int fd = open_as_owner(edit->run->cache->disk->tree_fd, path, O_RDONLY | O_NONBLOCK);
-    return fd < 0 || mark_read_stamp(fd) != 0;
+    return edit->change && !edit->change->absorbed && was_written_here(edit, path);
 }
 
 /* Adds the paths of the save's files that are copies. Returns how many others it has, or an errno.
@@ -44,19 +45,18 @@ static bool is_still_served(const struct edit *edit, const char *path)
 static int sort_files(const struct edit *edit, const struct unit *unit, GPtrArray *copies)
 {
     g_autoptr(GPtrArray) entries = g_ptr_array_new_with_free_func((GDestroyNotify)entry_free);
-    g_autoptr(GHashTable) stubs = g_hash_table_new(NULL, NULL);
     FOR_EACH (char, member, unit->members) {
-        int rc = tree_describe(edit->run->cache->disk, "", member, true, entries,
-                               &(struct tree_marks){.stubs = stubs});
+        int rc = tree_describe(edit->run->cache->disk, "", member, true, entries, NULL);
         if (rc < 0)
             return rc;
     }
     int others = 0;
-    /* A stub is a copy even if a crash has kept it out of the index. */
+    /* A crash can keep a save that was just installed out of the index. */
     FOR_EACH (struct entry, entry, entries)
         if (entry->type == ENTRY_FILE &&
-            (is_committed(edit, unit, entry) || g_hash_table_contains(stubs, entry)) &&
-            !is_still_served(edit, entry->path))
+            (is_committed(edit, unit, entry) ? !is_still_served(edit, entry->path)
+                                             : unit_is_orphan(unit) && entry->content.text[0] &&
+                                                   !was_written_here(edit, entry->path)))
             g_ptr_array_add(copies, g_strdup(entry->path));
         else
             others += entry->type == ENTRY_FILE;
@@ -66,7 +66,8 @@ static int sort_files(const struct edit *edit, const struct unit *unit, GPtrArra
 static bool was_committed(const struct edit *edit, const struct unit *unit)
 {
     return unit_is_save(unit) && unit->members->len > 0 &&
-           (record_find(unit->record, MANIFEST_CURRENT) || has_landed(edit, unit));
+           (record_find(unit->record, MANIFEST_CURRENT) || has_landed(edit, unit) ||
+            unit_is_orphan(unit));
 }
 
 static bool is_copy(const struct edit *edit, const struct unit *unit)
@@ -90,13 +91,13 @@ static GPtrArray *select_units(struct cache *cache, const char *path)
     return units;
 }
 
-int copies_discard(struct edit *edit, const char *path)
+static int discard(struct edit *edit, const char *path, bool only_orphans)
 {
     struct cache *cache = edit->run->cache;
     LOCK_SCOPE(&cache->lock);
     g_autoptr(GPtrArray) units = select_units(cache, path);
     FOR_EACH (struct unit, unit, units) {
-        if (!is_copy(edit, unit))
+        if ((only_orphans && !unit_is_orphan(unit)) || !is_copy(edit, unit))
             continue;
         membership_disown(cache, unit);
         int rc = install_undo(cache, unit, edit->doomed, -1);
@@ -107,6 +108,16 @@ int copies_discard(struct edit *edit, const char *path)
         unit_set_sealed(cache, unit, NULL);
     }
     return 0;
+}
+
+int copies_discard(struct edit *edit, const char *path)
+{
+    return discard(edit, path, false);
+}
+
+int copies_discard_orphans(struct edit *edit)
+{
+    return discard(edit, edit->run->path, true);
 }
 
 int copies_strip(struct edit *edit, const char *path)

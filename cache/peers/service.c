@@ -8,6 +8,7 @@
 #include "base/path.h"
 #include "cache/peers/contact.h"
 #include "cache/peers/coordinator.h"
+#include "cache/peers/copies.h"
 #include "cache/peers/remote.h"
 #include "cache/peers/report.h"
 #include "peer/address.h"
@@ -138,11 +139,16 @@ void shared_runs_free(struct cache *cache)
 static void resume(struct cache *cache, const struct membership *membership, const char *name)
 {
     g_autoptr(shared_run) run = run_new(cache, membership);
-    if (!cache->disk->unclean_reboot &&
-        change_log_open(cache->disk->root_fd, name, false, &run->log) == 0)
-        enlist(service_new(run, -1, true));
-    else
+    if (cache->disk->unclean_reboot ||
+        change_log_open(cache->disk->root_fd, name, false, &run->log) < 0) {
         (void)unlinkat(cache->disk->root_fd, name, 0);
+        return;
+    }
+    if (run->rank > 0) {
+        EDIT_SCOPE(edit, run);
+        (void)copies_discard_orphans(&edit);
+    }
+    enlist(service_new(run, -1, true));
 }
 
 void service_resume_all(struct cache *cache)
