@@ -131,9 +131,9 @@ static int adopt(struct merger *merger, struct unit *unit, const struct record *
 }
 
 /* `current` is the current manifest of `listed`. For a directory that another tool made, both are
- * synthetic. */
+ * synthetic. If it is to replace a part, `*part` gets a reference to that. */
 static int take_current(struct merger *merger, struct unit *unit, const struct record *listed,
-                        struct manifest *current)
+                        struct manifest *current, struct manifest **part)
 {
     struct cache *cache = merger->cache;
     auto_record struct record *record = NULL;
@@ -142,7 +142,8 @@ static int take_current(struct merger *merger, struct unit *unit, const struct r
     {
         LOCK_SCOPE(&cache->lock);
         record = install_name_contents(cache, unit, listed, &current);
-        installation = (struct installation){current, record, unit->touches, -1};
+        *part = part_has_landed(unit) ? manifest_ref(unit->sealed) : NULL;
+        installation = (struct installation){current, record, unit->touches, -1, *part};
         if (has_own_changes(unit))
             return 0;
         unit->reason = REASON_RECOVERED;
@@ -302,10 +303,9 @@ static int merge_record(struct merger *merger, const struct record *record, stru
     enum reason reason;
     {
         LOCK_SCOPE(&cache->lock);
-        part = part_has_landed(unit) ? manifest_ref(unit->sealed) : NULL;
         reason = unit->reason;
     }
-    int rc = take_current(merger, unit, record, record_find(record, MANIFEST_CURRENT));
+    int rc = take_current(merger, unit, record, record_find(record, MANIFEST_CURRENT), &part);
     LOCK_SCOPE(&cache->lock);
     if (part && unit_is_archived(unit)) {
         part_absorb(cache, unit, part, reason);

@@ -134,7 +134,9 @@ int install(struct cache *cache, struct unit *unit, const struct installation *i
 
     EXCLUSIVE_SCOPE(cache->disk);
     LOCK_SCOPE(&cache->lock);
-    rc = unit->touches == installation->touches ? check_names(cache, unit, manifest) : UNIT_CHANGED;
+    bool revised = installation->part && installation->part != unit->sealed;
+    rc = unit->touches == installation->touches && !revised ? check_names(cache, unit, manifest)
+                                                            : UNIT_CHANGED;
     if (rc == 0)
         rc = swap_members(cache, unit, installation, &stage);
     if (rc == 0)

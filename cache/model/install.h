@@ -8,8 +8,9 @@ struct installation {
     /* If not NULL, it becomes the unit's record, and `manifest`, which is in it, the unit's base.
      */
     const struct record *record;
-    uint64_t touches; /* of the unit, when the caller decided on this */
-    int displaced_fd; /* where the unit's present members go, or -1 to delete them */
+    uint64_t touches;            /* of the unit, when the caller decided on this */
+    int displaced_fd;            /* where the unit's present members go, or -1 to delete them */
+    const struct manifest *part; /* if not NULL, this must still be what the unit has sealed */
 };
 
 /* Not locked. Each member appears whole, and one that is replaced is never

@@ -81,6 +81,18 @@ static void end_submission(struct cache *cache, struct unit *unit)
     unit_changed(cache, unit);
 }
 
+/* A pin or a pointer may have come after the part was submitted. */
+static void carry_over(struct cache *cache, struct unit *unit, const struct manifest *part)
+{
+    FOR_EACH (struct entry, pointer, part->pointers)
+        links_set_pointer(cache, unit, pointer->path, pointer);
+    if (part->pinned && !unit->sealed->pinned) {
+        auto_manifest struct manifest *pinned = manifest_copy(unit->sealed);
+        pinned->pinned = true;
+        unit_revise(cache, unit, pinned);
+    }
+}
+
 void part_learn(struct cache *cache, struct unit *unit, const struct record *record)
 {
     CHECK_LOCKED(cache);
@@ -108,8 +120,11 @@ void part_learn(struct cache *cache, struct unit *unit, const struct record *rec
     bool keeps_part =
         unit_follows(unit) && !unit_is_removed(unit) && membership_sharing(cache, unit->directory);
     if (unit->sealed && !part_has_changed(unit) && !keeps_part) {
+        auto_manifest struct manifest *part = manifest_ref(unit->sealed);
         unit_set_due(cache, unit, false);
         unit_set_sealed(cache, unit, unit_is_removed(unit) ? NULL : landed);
+        if (unit->sealed)
+            carry_over(cache, unit, part);
     }
     end_submission(cache, unit);
 }
@@ -124,13 +139,7 @@ void part_absorb(struct cache *cache, struct unit *unit, const struct manifest *
     unit->reason = reason == REASON_NONE ? REASON_JOB : reason;
     g_clear_pointer(&unit->former_series_key, g_free);
     end_submission(cache, unit);
-    FOR_EACH (struct entry, pointer, part->pointers)
-        links_set_pointer(cache, unit, pointer->path, pointer);
-    if (part->pinned && !unit->sealed->pinned) {
-        auto_manifest struct manifest *pinned = manifest_copy(unit->sealed);
-        pinned->pinned = true;
-        unit_revise(cache, unit, pinned);
-    }
+    carry_over(cache, unit, part);
 }
 
 const struct notice *part_expected(struct cache *cache, const char *directory, const char *name,

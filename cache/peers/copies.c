@@ -34,10 +34,17 @@ static bool was_written_here(const struct edit *edit, const char *path)
     return fd < 0 || mark_read_stamp(fd) != 0;
 }
 
-/* Until rank 0's tree has a node's committed files, the others see them only through that node. */
-static bool is_still_served(const struct edit *edit, const char *path)
+static bool is_copied_file(const struct edit *edit, const struct unit *unit,
+                           const struct entry *entry)
 {
-    return edit->change && !edit->change->absorbed && was_written_here(edit, path);
+    /* A crash can keep a save that was just installed out of the index. */
+    if (!is_committed(edit, unit, entry))
+        return unit_is_orphan(unit) && entry->content.text[0] &&
+               !was_written_here(edit, entry->path);
+    /* Until rank 0's tree has a node's committed files, the others see them only through that node.
+     */
+    bool absorbed = edit->change ? edit->change->absorbed : !unit_is_orphan(unit);
+    return absorbed || !was_written_here(edit, entry->path);
 }
 
 /* Adds the paths of the save's files that are copies. Returns how many others it has, or an errno.
@@ -51,12 +58,8 @@ static int sort_files(const struct edit *edit, const struct unit *unit, GPtrArra
             return rc;
     }
     int others = 0;
-    /* A crash can keep a save that was just installed out of the index. */
     FOR_EACH (struct entry, entry, entries)
-        if (entry->type == ENTRY_FILE &&
-            (is_committed(edit, unit, entry) ? !is_still_served(edit, entry->path)
-                                             : unit_is_orphan(unit) && entry->content.text[0] &&
-                                                   !was_written_here(edit, entry->path)))
+        if (entry->type == ENTRY_FILE && is_copied_file(edit, unit, entry))
             g_ptr_array_add(copies, g_strdup(entry->path));
         else
             others += entry->type == ENTRY_FILE;

@@ -84,7 +84,8 @@ bool describe_is_own(struct shared_run *run, const struct peer_file *file)
     const struct unit *unit = members_owner(cache, file->path);
     /* A pointer without a stamp came with its checkpoint. */
     return !g_hash_table_contains(cache->links, file->path) &&
-           (!unit || unit_is_save(unit) || unit_is_dirty(unit) || unit->reason != REASON_RECOVERED);
+           (!unit || unit_is_dirty(unit) ||
+            (unit->reason != REASON_RECOVERED && !unit_is_orphan(unit)));
 }
 
 bool describe_has_committed(struct shared_run *run, const struct peer_file *file)
