@@ -220,7 +220,7 @@ static int undelete_archived(struct cache *cache, struct unit *unit, uint64_t *b
         unit->reason = unit->reason == REASON_NONE ? REASON_RECOVERED : unit->reason;
     }
     *bytes += manifest_bytes(manifest);
-    rc = install(cache, unit, &(struct installation){manifest, named, touches, -1});
+    rc = install(cache, unit, &(struct installation){manifest, named, touches, -1, NULL});
     return rc < 0 ? error_system(error, rc, "cannot put it back") : 0;
 }
 
@@ -239,7 +239,7 @@ static int undelete_removed(struct cache *cache, struct unit *unit, uint64_t *by
     int rc;
     if (unsent) {
         *bytes += manifest_bytes(unsent);
-        rc = install(cache, unit, &(struct installation){unsent, NULL, touches, -1});
+        rc = install(cache, unit, &(struct installation){unsent, NULL, touches, -1, NULL});
         rc = rc < 0 ? error_system(error, rc, "cannot put it back") : 0;
     } else {
         rc = undelete_archived(cache, unit, bytes, error);

@@ -117,7 +117,7 @@ static int set_aside(struct cache *cache, struct unit *unit, const char *own_rea
     if (fd < 0)
         rc = fd;
     else if (restores)
-        rc = install(cache, unit, &(struct installation){previous, NULL, touches, fd});
+        rc = install(cache, unit, &(struct installation){previous, NULL, touches, fd, NULL});
     else
         rc = move_out(cache, unit, touches, fd, own_reason != NULL);
 

@@ -176,6 +176,9 @@ def seeds(config):
 
 def pytest_generate_tests(metafunc):
     metafunc.parametrize("seed", seeds(metafunc.config))
+    if "kills" in metafunc.fixturenames:
+        variants = {"calm": False} | ({"kills": True} if metafunc.config.getoption("long") else {})
+        metafunc.parametrize("kills", variants.values(), ids=list(variants))
 
 
 @pytest.mark.parametrize("with_saves", [False, True], ids=["names", "saves"])
@@ -190,7 +193,6 @@ def test_three_peers_act_as_one_directory(new_job, scratch, seed, with_saves, ta
     story.check()
 
 
-@pytest.mark.parametrize("kills", [False, True], ids=["calm", "kills"])
 def test_a_save_may_be_renamed_at_any_moment_of_its_commit(new_job, scratch, seed, kills):
     nodes = new_job(3, peers=True)
     plain = scratch / "plain"
