@@ -19,6 +19,7 @@
 #include "cache/model/links.h"
 #include "cache/model/members.h"
 #include "cache/model/persist.h"
+#include "cache/model/replicas.h"
 #include "cache/model/series.h"
 #include "cache/peers/commits.h"
 #include "cache/peers/service.h"
@@ -78,6 +79,7 @@ static struct cache *cache_new(const struct cache_config *config)
         .contents = by_name(g_free, g_ptr_array_unref),
         .changed = by_name(g_free, g_free),
         .folders = by_name(NULL, folder_free),
+        .replicas = replicas_new(),
         .dropped = dropped_new(),
         .links = by_name(NULL, link_free),
         .pending_links = g_ptr_array_new_with_free_func((GDestroyNotify)link_free),
@@ -109,6 +111,7 @@ static void cache_free(struct cache *cache)
     for (size_t i = 0; i < G_N_ELEMENTS(tables); i++)
         g_hash_table_unref(tables[i]);
     g_ptr_array_unref(cache->pending_links);
+    replicas_free(cache->replicas);
     g_tree_unref(cache->dropped);
     g_array_unref(cache->threads);
     if (cache->index)

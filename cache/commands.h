@@ -36,9 +36,9 @@ struct cache_watch {
 typedef int cache_command(struct cache *cache, const char *path, const struct cache_watch *watch,
                           json_t **result, struct error *error);
 
-/* An array, oldest first, of {path, step (or null), state, tier, bytes, local_bytes, files, layout,
- * saved_at (seconds since the epoch), pinned, due, part, why, next}. `why` and `next` are for
- * people. */
+/* An array, oldest first, of {path, step (or null), state, tier, safety, bytes, local_bytes, files,
+ * layout, saved_at (seconds since the epoch), pinned, due, part, why, next}. `why` and `next` are
+ * for people. */
 cache_command cache_list;
 /* The same, but first asks the archive which objects are cold, unless that was done recently. */
 cache_command cache_list_with_cold;
@@ -52,8 +52,10 @@ cache_command cache_status;
 cache_command cache_wait;
 /* First makes the newest checkpoint of each series due. */
 cache_command cache_wait_archived;
-/* The same, for a mount that is stopping. A save with no writer is sealed or declared torn after
- * two quiet seconds at most. */
+/* Returns once that checkpoint would survive the loss of any one node. */
+cache_command cache_wait_replicated;
+/* As cache_wait_archived(), for a mount that is stopping. A save with no writer is sealed or
+ * declared torn after two quiet seconds at most. */
 cache_command cache_drain;
 /* First makes everything due. */
 cache_command cache_mirror;
@@ -62,7 +64,8 @@ cache_command cache_mirror;
 cache_command cache_latest;
 
 /* Makes this node one of a job's, given the options {job, nodes, rank} and perhaps {peers,
- * peer_address, interfaces}. The result is {resume (a path, or null), peers}. */
+ * peer_address, interfaces, replicas, peer_bandwidth}. The result is {resume (a path, or null),
+ * peers}. */
 cache_command cache_join;
 /* Tries to reach this node's peers. The result is an array of {run, rank, node, address, why},
  * where `why` is null for one that answered. */

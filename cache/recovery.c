@@ -15,6 +15,7 @@
 #include "cache/model/folder.h"
 #include "cache/model/members.h"
 #include "cache/model/persist.h"
+#include "cache/model/replicas.h"
 #include "cache/seal/assign.h"
 #include "cache/seal/sealer.h"
 #include "cache/seal/set_aside.h"
@@ -175,6 +176,8 @@ int recovery_run(struct cache *cache, bool new_tree, struct error *error)
     int rc = memberships_load(cache, error);
     if (rc == 0)
         rc = persist_load(cache, &fresh, error);
+    if (rc == 0)
+        rc = replicas_load(cache, error);
     if (rc < 0)
         return error_prefix(error, rc,
                             "delete %s/index to have it rebuilt, since it cannot be read",

@@ -22,6 +22,7 @@ struct arguments {
     int64_t timeout; /* CONTROL_NO_TIMEOUT unless given */
     bool json;
     bool archived;
+    bool replicated;
 };
 
 struct invocation {

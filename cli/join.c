@@ -1,6 +1,6 @@
 #include "cli/client.h"
 #include "cli/output.h"
-#include "job/message.h"
+#include "job/replica_set.h"
 
 struct join_arguments {
     struct arguments common;
@@ -9,6 +9,8 @@ struct join_arguments {
     char *rank;
     bool peers;
     char *peer_address;
+    char *replicas;
+    uint64_t peer_bandwidth;
 };
 
 #define OWN(field) offsetof(struct join_arguments, field)
@@ -65,15 +67,24 @@ static json_t *describe_job(const struct join_arguments *arguments, struct error
     if (find(name, "--job", job_variables, &job, error) < 0 ||
         find_number(number, "--rank", rank_variables, 0, (unsigned)nodes - 1, &rank, error) < 0)
         return NULL;
-    if (arguments->peer_address && !arguments->peers) {
-        error_set(error, -EINVAL, "--peer-address needs --peers");
+    const char *needy = arguments->peer_address     ? "--peer-address"
+                        : arguments->replicas       ? "--replicas"
+                        : arguments->peer_bandwidth ? "--peer-bandwidth"
+                                                    : NULL;
+    if (needy && !arguments->peers) {
+        error_set(error, -EINVAL, "%s needs --peers", needy);
         return NULL;
     }
+    int replicas = 0;
+    if (find_number(arguments->replicas ? arguments->replicas : "1", "--replicas",
+                    (const char *const[]){NULL}, 0, REPLICAS_MAX, &replicas, error) < 0)
+        return NULL;
     const char *interfaces = arguments->peers ? g_getenv("NCCL_SOCKET_IFNAME") : NULL;
     json_t *options =
-        json_pack("{ss si si sb ss* ss*}", "job", job.text, "nodes", nodes, "rank", rank, "peers",
-                  arguments->peers, "peer_address", arguments->peer_address, "interfaces",
-                  interfaces && *interfaces ? interfaces : NULL);
+        json_pack("{ss si sI si si sb ss* ss*}", "job", job.text, "replicas", replicas,
+                  "peer_bandwidth", (json_int_t)arguments->peer_bandwidth, "nodes", nodes, "rank",
+                  rank, "peers", arguments->peers, "peer_address", arguments->peer_address,
+                  "interfaces", interfaces && *interfaces ? interfaces : NULL);
     if (!options)
         error_set(error, -EINVAL, "%s or the address is not UTF-8", job.source);
     return options;
@@ -126,6 +137,10 @@ const struct command command_join = {
              "connect the nodes directly, so that they see one directory", false},
             {"peer-address", "HOST[:PORT]", option_text, OWN(peer_address), NULL,
              "where to listen (default: NCCL_SOCKET_IFNAME's, or the host's)", false},
+            {"replicas", "N", option_text, OWN(replicas), NULL,
+             "how many other nodes get a replica of each part (default: 1)", false},
+            {"peer-bandwidth", "RATE", option_rate, OWN(peer_bandwidth), NULL,
+             "bytes a second at which this node fetches replicas (default: no limit)", false},
             OPTION_TIMEOUT,
             {0}},
     .arguments_size = sizeof(struct join_arguments),

@@ -13,6 +13,7 @@ static void add_row(struct table *table, const json_t *checkpoint)
         table_add(table, "-");
     table_add(table, "%s", field_text(checkpoint, "state"));
     table_add(table, "%s", field_text(checkpoint, "tier"));
+    table_add(table, "%s", field_text(checkpoint, "safety"));
     table_add(table, "%s", size);
     table_add(table, "%s", local);
     table_add(table, "%s", field_number(checkpoint, "saved_at") ? saved : "-");
@@ -22,9 +23,9 @@ static void add_row(struct table *table, const json_t *checkpoint)
 
 static void print_table(const json_t *checkpoints)
 {
-    static const char *const headings[] = {"PATH",  "STEP",  "STATE", "TIER", "SIZE",
-                                           "LOCAL", "SAVED", "WHY",   "NEXT"};
-    struct table table = table_new("lrllrrrll");
+    static const char *const headings[] = {"PATH", "STEP",  "STATE", "TIER", "SAFETY",
+                                           "SIZE", "LOCAL", "SAVED", "WHY",  "NEXT"};
+    struct table table = table_new("lrlllrrrll");
     for (size_t i = 0; i < G_N_ELEMENTS(headings); i++)
         table_add(&table, "%s", headings[i]);
     for (size_t i = 0; i < json_array_size(checkpoints); i++)
@@ -53,7 +54,9 @@ const struct command command_ls = {
     .description =
         "Lists the checkpoints under PATH, oldest first: their state (writing, sealed, doubtful, "
         "torn),\n"
-        "their tier (local, both, archive, cold), why they are there, and what happens next.",
+        "their tier (local, both, archive, cold), their safety (disk, replicated, archived), why "
+        "they\n"
+        "are there, and what happens next.",
     .options = (const struct option_spec[]){OPTION_JSON, {0}},
     .run = run_ls,
 };

@@ -36,6 +36,9 @@ static void add_space(struct table *table, const json_t *space)
     g_autofree char *reserve = field_size(space, "reserve_bytes");
     ADD_LINE(table, "space", "%s used (limit: %s), %s free, %s wanted for the next save", used,
              field_number(space, "limit_bytes") ? limit : "none", available, reserve);
+    g_autofree char *replicas = field_size(space, "replica_bytes");
+    if (field_number(space, "replica_bytes") > 0)
+        ADD_LINE(table, "replicas", "%s of that space, which they give up for a save", replicas);
     if (json_is_integer(json_object_get(space, "free_inodes")))
         ADD_LINE(table, "inodes", "%lld free", field_number(space, "free_inodes"));
 }
@@ -91,16 +94,34 @@ static void add_transfer(struct table *table, const json_t *transfer)
              field_number(transfer, "retries"));
 }
 
-static void add_risk(struct table *table, const json_t *risk)
+/* A daemon that is older than this command knows no replicas. */
+static void add_risk(struct table *table, const json_t *risk, const json_t *unreplicated)
 {
-    long long count = field_number(risk, "checkpoints");
-    g_autofree char *size = field_size(risk, "bytes");
-    g_autofree char *since = field_age(risk, "since");
+    const json_t *exposed = unreplicated ? unreplicated : risk;
+    long long count = field_number(exposed, "checkpoints");
+    long long replicated = field_number(risk, "checkpoints") - count;
+    g_autofree char *size = field_size(exposed, "bytes");
+    g_autofree char *since = field_age(exposed, "since");
     if (count == 0)
         ADD_LINE(table, "at risk", "nothing");
     else
         ADD_LINE(table, "at risk", "%lld checkpoint%s (%s) on this disk only, the first saved %s",
                  count, count == 1 ? "" : "s", size, since);
+    if (replicated > 0)
+        ADD_LINE(
+            table, "replicated",
+            "the work of %lld checkpoint%s is not archived, but would survive the loss of a node",
+            replicated, replicated == 1 ? "" : "s");
+}
+
+static void add_replicas(struct table *table, const json_t *saves)
+{
+    for (size_t i = 0; i < json_array_size(saves); i++) {
+        const json_t *save = json_array_get(saves, i);
+        ADD_LINE(table, "replicas", "%s: %s", field_text(save, "path"),
+                 json_is_true(json_object_get(save, "safe")) ? "complete"
+                                                             : field_text(save, "why"));
+    }
 }
 
 /* Adds a line for each run whose policy differs from the mount's. */
@@ -124,9 +145,13 @@ static void add_jobs(struct table *table, const json_t *jobs)
                  field_text(job, "run"), field_number(job, "rank"), field_number(job, "nodes"));
         const json_t *peers = json_object_get(job, "peers");
         const char *trouble = field_text(peers, "trouble");
-        if (json_is_object(peers))
+        if (json_is_true(json_object_get(job, "reads_only")))
+            ADD_LINE(table, "peers", "listening on %s; they share their downloads",
+                     field_text(peers, "address"));
+        else if (json_is_object(peers))
             ADD_LINE(table, "peers", "listening on %s; %s", field_text(peers, "address"),
                      *trouble ? trouble : "all are in touch");
+        add_replicas(table, json_object_get(json_object_get(peers, "replicas"), "saves"));
         const json_t *waiting = json_object_get(job, "waiting");
         for (size_t j = 0; j < json_array_size(waiting); j++) {
             const json_t *save = json_array_get(waiting, j);
@@ -161,7 +186,7 @@ static void print_table(const json_t *status)
                  field_number(status, "doubtful"));
     add_backlog(&table, json_object_get(status, "backlog"));
     add_transfer(&table, json_object_get(status, "transfer"));
-    add_risk(&table, json_object_get(status, "at_risk"));
+    add_risk(&table, json_object_get(status, "at_risk"), json_object_get(status, "unreplicated"));
     add_jobs(&table, json_object_get(status, "jobs"));
     add_trouble(&table, json_object_get(status, "conflicts"),
                 json_object_get(status, "last_error"));

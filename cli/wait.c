@@ -13,7 +13,12 @@ static int await(const struct invocation *invocation, const char *command, struc
 
 static int run_wait(struct invocation *invocation, struct error *error)
 {
-    return await(invocation, invocation->arguments->archived ? "wait-archived" : "wait", error);
+    const struct arguments *arguments = invocation->arguments;
+    return await(invocation,
+                 arguments->archived     ? "wait-archived"
+                 : arguments->replicated ? "wait-replicated"
+                                         : "wait",
+                 error);
 }
 
 static int run_mirror(struct invocation *invocation, struct error *error)
@@ -24,6 +29,8 @@ static int run_mirror(struct invocation *invocation, struct error *error)
 static const struct option_spec wait_options[] = {
     {"archived", NULL, option_flag, ARGUMENT(archived), NULL,
      "first make the newest checkpoint of each series due", false},
+    {"replicated", NULL, option_flag, ARGUMENT(replicated), NULL,
+     "wait only until the newest would survive the loss of any one node", false},
     OPTION_TIMEOUT,
     {0},
 };

@@ -13,13 +13,18 @@ static const struct {
 } plain[] = {
     {"backlog_items", "backlog", "items", "Saves, files and directories that await upload."},
     {"backlog_bytes", "backlog", "bytes", "Bytes that await upload."},
-    {"at_risk_bytes", "at_risk", "bytes", "Bytes of saves that losing this node would lose."},
+    {"at_risk_bytes", "at_risk", "bytes", "Bytes of saves whose work is not archived."},
+    {"unreplicated_bytes", "unreplicated", "bytes",
+     "Bytes of saves that losing this node would lose."},
+    {"replica_bytes", "space", "replica_bytes", "Bytes in the cache that only replica sets need."},
     {"cache_used_bytes", "space", "used_bytes", "Bytes in the cache."},
     {"cache_free_bytes", "space", "free_bytes", "Bytes free on the cache's disk."},
     {"cache_reserve_bytes", "space", "reserve_bytes", "Bytes wanted free for the next save."},
     {"disk_errors_total", "disk", "errors", "Writes that the cache's disk failed."},
     {"uploaded_bytes_total", "transfer", "uploaded_bytes", "Bytes sent to the archive."},
     {"downloaded_bytes_total", "transfer", "downloaded_bytes", "Bytes fetched from the archive."},
+    {"shared_bytes_total", "transfer", "shared_bytes",
+     "Bytes of archived files fetched from peers."},
     {"upload_bytes_per_second", "transfer", "upload_rate", "The rate of uploads now."},
     {"download_bytes_per_second", "transfer", "download_rate", "The rate of downloads now."},
     {"requests_total", "transfer", "requests", "Requests to the archive."},
@@ -117,6 +122,17 @@ static json_int_t count_out_of_touch(const json_t *jobs)
     return count;
 }
 
+static json_int_t count_replicas(const json_t *jobs)
+{
+    json_int_t most = 0;
+    for (size_t i = 0; i < json_array_size(jobs); i++) {
+        const json_t *replicas =
+            json_object_get(json_object_get(json_array_get(jobs, i), "peers"), "replicas");
+        most = MAX(most, json_integer_value(json_object_get(replicas, "count")));
+    }
+    return most;
+}
+
 char *metrics_render(const json_t *status)
 {
     GString *out = g_string_new(NULL);
@@ -130,6 +146,8 @@ char *metrics_render(const json_t *status)
                json_object_get(status, "tier_bytes"));
     add_counts(out, "checkpoints", "Saves, by tier or state.", "state",
                json_object_get(status, "checkpoints"));
+    add_counts(out, "saves", "Whole saves, by what they would survive.", "safety",
+               json_object_get(status, "safety"));
     for (size_t i = 0; i < G_N_ELEMENTS(plain); i++) {
         const json_t *group = plain[i].group ? json_object_get(status, plain[i].group) : status;
         add_single(out, plain[i].name, plain[i].help,
@@ -137,6 +155,11 @@ char *metrics_render(const json_t *status)
     }
     add_single(out, "at_risk_age_seconds", "Time since the oldest save at risk was made, or 0.",
                age(json_object_get(json_object_get(status, "at_risk"), "since")));
+    add_single(out, "unreplicated_age_seconds",
+               "Time since the oldest save that losing this node would lose was made, or 0.",
+               age(json_object_get(json_object_get(status, "unreplicated"), "since")));
+    add_single(out, "replicas", "How many other nodes should have a replica of this node's saves.",
+               count_replicas(json_object_get(status, "jobs")));
     const json_t *disk = json_object_get(status, "disk");
     const json_t *inodes = json_object_get(json_object_get(status, "space"), "free_inodes");
     add_single(out, "disk_lost_saves", "Saves and files that the cache's disk failed to store.",

@@ -39,10 +39,21 @@ GPtrArray *notice_array_new(void)
     return g_ptr_array_new_with_free_func((GDestroyNotify)notice_free);
 }
 
+bool notice_is_of(const struct notice *notice, const char *directory, const char *name)
+{
+    return g_str_equal(notice->name, name) && g_str_equal(notice->directory, directory);
+}
+
+char *notice_path(const struct notice *notice)
+{
+    return path_join(notice->directory,
+                     notice->covers->len ? notice->covers->pdata[0] : notice->name);
+}
+
 struct notice *notice_find(const GPtrArray *notices, const char *directory, const char *name)
 {
     FOR_EACH (struct notice, notice, notices)
-        if (g_str_equal(notice->name, name) && g_str_equal(notice->directory, directory))
+        if (notice_is_of(notice, directory, name))
             return notice;
     return NULL;
 }
@@ -122,7 +133,8 @@ struct board *board_new(const char *run, const struct token *job, unsigned nodes
                             .job = *job,
                             .leader = *job,
                             .nodes = nodes,
-                            .notices = notice_array_new()};
+                            .notices = notice_array_new(),
+                            .carried = g_ptr_array_new_with_free_func(g_free)};
     return board;
 }
 
@@ -131,6 +143,7 @@ struct board *board_copy(const struct board *board)
     struct board *copy = g_atomic_rc_box_dup(sizeof *board, (struct board *)board);
     copy->run = g_strdup(board->run);
     copy->etag = g_strdup(board->etag);
+    copy->carried = text_array_copy(board->carried);
     copy->notices = notice_array_new();
     FOR_EACH (struct notice, notice, board->notices)
         g_ptr_array_add(copy->notices, notice_copy(notice));
@@ -148,6 +161,7 @@ static void clear_board(void *box)
     g_free(board->run);
     g_free(board->etag);
     g_ptr_array_unref(board->notices);
+    g_ptr_array_unref(board->carried);
 }
 
 void board_unref(struct board *board)
@@ -190,6 +204,7 @@ struct board *board_from_json(json_t *json, const char *run)
     board->sequence = sequence;
     board->trimmed = trimmed;
     board->flushes = flushes;
+    json_to_strings(json_object_get(json, "carried"), board->carried);
     for (size_t i = 0; i < json_array_size(notices); i++) {
         struct notice *notice = notice_from_json(json_array_get(notices, i), run);
         if (notice)
@@ -226,9 +241,10 @@ int board_store(struct store *store, struct board *board, struct error *error)
     board->sequence++;
     g_autofree char *key = board_key(board->run);
     json_t *json = json_pack(
-        "{ss ss ss si ss sb sI sI sI so}", "run", board->run, "job", board->job.text, "leader",
+        "{ss ss ss si ss sb sI sI sI so so*}", "run", board->run, "job", board->job.text, "leader",
         board->leader.text, "nodes", (int)board->nodes, "state", board_states[board->state],
         "closing", board->closing, "sequence", (json_int_t)board->sequence, "trimmed",
-        (json_int_t)board->trimmed, "flushes", (json_int_t)board->flushes, "notices", notices);
+        (json_int_t)board->trimmed, "flushes", (json_int_t)board->flushes, "notices", notices,
+        "carried", board->carried->len > 0 ? json_from_strings(board->carried) : NULL);
     return message_replace(store, key, json, &board->etag, error);
 }

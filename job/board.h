@@ -56,6 +56,7 @@ struct board {
     int64_t trimmed;  /* the highest sequence of any notice that was removed */
     int64_t flushes;  /* counts completed flush and close requests */
     GPtrArray *notices;
+    GPtrArray *carried; /* the ids of the replica sets that the job took over from the one before */
     char *etag;
 };
 
@@ -78,6 +79,9 @@ struct notice *notice_copy(const struct notice *notice);
 /* Accepts NULL. */
 void notice_free(struct notice *notice);
 GPtrArray *notice_array_new(void);
+bool notice_is_of(const struct notice *notice, const char *directory, const char *name);
+/* The path that stands for the save in messages. The caller frees it. */
+char *notice_path(const struct notice *notice);
 /* Borrowed, or NULL. */
 struct notice *notice_find(const GPtrArray *notices, const char *directory, const char *name);
 /* Whether `later` is a checkpoint of the same series that was saved after `notice`. */

@@ -59,8 +59,9 @@ static bool is_news(const struct leader *leader, const struct notice *save)
     const struct notice *posted = notice_find(leader->board->notices, save->directory, save->name);
     if (save->state == NOTICE_DUE)
         return wants_round(leader, posted);
+    /* The next job ends the round of a save that it carries over. */
     if (posted && notice_has_round(posted))
-        return save->state >= NOTICE_SKIP;
+        return save->state >= NOTICE_SKIP || leader->present;
     return !posted || posted->state != save->state || !token_equal(&posted->token, &save->token) ||
            posted->marked != save->marked || !posted->why != !save->why;
 }

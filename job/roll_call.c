@@ -10,6 +10,7 @@ void enrolment_clear(struct enrolment *enrolment)
     g_free(enrolment->node);
     g_free(enrolment->etag);
     json_decref(enrolment->peer);
+    statement_free(enrolment->replicas);
     if (enrolment->past_saves)
         g_ptr_array_unref(enrolment->past_saves);
     *enrolment = (struct enrolment){0};
@@ -24,18 +25,23 @@ void roll_call_clear(struct roll_call *roll_call)
     g_free(roll_call->call_etag);
     g_free(roll_call->resume);
     json_decref(roll_call->peers);
-}
-
-static char *call_key(const struct roll_call *roll_call)
-{
-    g_autofree char *folder = message_run_folder(roll_call->run);
-    return path_join(folder, "call.json");
+    json_decref(roll_call->carried);
 }
 
 static char *roll_folder(const struct roll_call *roll_call)
 {
-    g_autofree char *topic = g_strconcat(roll_call->run, "//", roll_call->id, NULL);
+    g_autofree char *topic =
+        g_strconcat(roll_call->run, roll_call->reading ? "///" : "//", roll_call->id, NULL);
     return record_hashed_key(JOB_ROLLS, topic, "");
+}
+
+/* A run has one job that writes, and any number that read. */
+static char *call_key(const struct roll_call *roll_call)
+{
+    g_autofree char *folder =
+        roll_call->reading ? roll_folder(roll_call) : message_run_folder(roll_call->run);
+    return roll_call->reading ? g_strconcat(folder, ".call/call.json", NULL)
+                              : path_join(folder, "call.json");
 }
 
 static const char *text_field(const json_t *json, const char *name)
@@ -54,11 +60,11 @@ static int enrol(struct roll_call *roll_call, struct error *error)
         json_array_append_new(saves, notice_to_json(save));
     g_autofree char *folder = roll_folder(roll_call);
     g_autofree char *key = message_rank_key(folder, roll_call->rank, "json");
-    json_t *message =
-        json_pack("{ss ss ss si sb ss si so sO*}", "attempt", own->attempt.text, "writer",
-                  own->writer.text, "node", own->node, "nodes", (int)own->nodes, "ready",
-                  own->ready, "past_job", own->past_job.text, "past_rank", (int)own->past_rank,
-                  "past_saves", saves, "peer", own->peer);
+    json_t *message = json_pack(
+        "{ss ss ss si sb ss si so sO* so*}", "attempt", own->attempt.text, "writer",
+        own->writer.text, "node", own->node, "nodes", (int)own->nodes, "ready", own->ready,
+        "past_job", own->past_job.text, "past_rank", (int)own->past_rank, "past_saves", saves,
+        "peer", own->peer, "replicas", own->replicas ? statement_to_json(own->replicas) : NULL);
     int rc = message_write(roll_call->store, key, message, error);
     roll_call->enrolled = rc == 0;
     roll_call->enrolled_ready = own->ready;
@@ -93,6 +99,7 @@ static int read_enrolment(void *context, size_t index, struct error *error)
         .past_rank = (unsigned)json_integer_value(json_object_get(message, "past_rank")),
         .past_saves = notice_array_new(),
         .peer = json_incref(json_object_get(message, "peer")),
+        .replicas = statement_from_json(json_object_get(message, "replicas"), roll_call->run),
         .etag = etag,
     };
     token_parse(text_field(message, "attempt"), &enrolment->attempt);
@@ -198,6 +205,10 @@ static int start_board(struct roll_call *roll_call, struct error *error)
     auto_board struct board *board =
         board_new(roll_call->run, &roll_call->own.attempt, roll_call->own.nodes);
     board->state = board->nodes > 1 ? BOARD_RUNNING : BOARD_ENDED;
+    for (size_t i = 0; i < json_array_size(roll_call->carried); i++)
+        g_ptr_array_add(board->carried,
+                        g_strdup(text_field(
+                            json_object_get(json_array_get(roll_call->carried, i), "set"), "id")));
     board->etag = last ? g_strdup(last->etag) : NULL;
     rc = board_store(roll_call->store, board, error);
     return rc == -ESTALE ? -EAGAIN : rc;
@@ -205,7 +216,7 @@ static int start_board(struct roll_call *roll_call, struct error *error)
 
 int roll_call_conclude(struct roll_call *roll_call, struct error *error)
 {
-    int rc = start_board(roll_call, error);
+    int rc = roll_call->reading ? 0 : start_board(roll_call, error);
     if (rc < 0)
         return rc;
     /* Delete the enrolments before publishing the outcome. Afterwards, a quick next attempt may
@@ -221,8 +232,9 @@ int roll_call_conclude(struct roll_call *roll_call, struct error *error)
     for (unsigned rank = 0; rank < roll_call->own.nodes; rank++)
         json_array_append_new(writers, json_string(roll_call->roll[rank].writer.text));
     return publish(roll_call,
-                   json_pack("{ss ss* so sO*}", "state", "started", "resume", roll_call->resume,
-                             "writers", writers, "peers", roll_call->peers),
+                   json_pack("{ss ss* so sO* si sO*}", "state", "started", "resume",
+                             roll_call->resume, "writers", writers, "peers", roll_call->peers,
+                             "replicas", (int)roll_call->replicas, "carried", roll_call->carried),
                    false, error);
 }
 
@@ -243,6 +255,9 @@ static int read_outcome(struct roll_call *roll_call, const json_t *call, struct 
         return error_set(error, -EBADMSG, "rank 0 chose '%s', which is not in the run", resume);
     roll_call->resume = *resume ? g_strdup(resume) : NULL;
     roll_call->peers = json_incref(json_object_get(call, "peers"));
+    roll_call->replicas =
+        (unsigned)CLAMP(json_integer_value(json_object_get(call, "replicas")), 0, REPLICAS_MAX);
+    roll_call->carried = json_incref(json_object_get(call, "carried"));
     return 1;
 }
 

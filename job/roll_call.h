@@ -4,7 +4,7 @@
  * repeated. */
 #pragma once
 
-#include "job/board.h"
+#include "job/statement.h"
 
 struct enrolment {
     struct token attempt; /* empty until the node has seen rank 0's call */
@@ -17,7 +17,9 @@ struct enrolment {
     /* Its place in the run's previous job, if it had one. */
     struct token past_job;
     unsigned past_rank;
-    GPtrArray *past_saves; /* notices of its parts: due if the policy wants them, else held */
+    GPtrArray *past_saves; /* notices of its parts: due if the policy wants them, else held. The
+                              token is that of the newest replica set that has the part. */
+    struct statement *replicas; /* its holdings, of any job on the run */
 
     char *etag;
 };
@@ -29,6 +31,7 @@ struct roll_call {
     const char *run; /* these two are borrowed */
     const char *id;  /* the job's name, as given to `join` */
     unsigned rank;
+    bool reading;         /* the nodes only read, so the run's job is left alone */
     struct enrolment own; /* the caller fills in all but `attempt`, and later sets `ready` */
 
     bool enrolled;
@@ -39,13 +42,15 @@ struct roll_call {
     struct enrolment *roll; /* rank 0 only: by rank */
     char *resume;           /* the outcome: a path, or NULL for a new run */
     json_t *peers;          /* and if the nodes are peers, each one's `peer`, by rank */
+    unsigned replicas;      /* how many of each part the peers keep */
+    json_t *carried;        /* as carry_to_json(), or NULL */
 };
 
 void roll_call_clear(struct roll_call *roll_call);
 
 /* For rank 0: returns 1 once all nodes have enrolled. With `all_ready`, they must also be ready. */
 int roll_call_lead(struct roll_call *roll_call, bool all_ready, struct error *error);
-/* For rank 0: replaces the previous job's board with this job's, and publishes `resume`. */
+/* For rank 0: replaces the previous job's board with this job's, and publishes the outcome. */
 int roll_call_conclude(struct roll_call *roll_call, struct error *error);
 /* For the other ranks: returns 1 once rank 0 has published the outcome. `own.attempt` is then the
  * job's id. -ECONNABORTED if rank 0 gave up, or another node has this rank. */

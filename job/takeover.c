@@ -6,8 +6,9 @@ void takeover_clear(struct takeover *takeover)
 {
     leader_free(takeover->leader);
     g_free(takeover->present);
-    if (takeover->candidates)
-        g_ptr_array_unref(takeover->candidates);
+    g_clear_pointer(&takeover->candidates, g_ptr_array_unref);
+    g_clear_pointer(&takeover->carried, g_ptr_array_unref);
+    g_clear_pointer(&takeover->uncarried, g_ptr_array_unref);
 }
 
 static int compare_newest_first(const void *left, const void *right)
@@ -52,12 +53,23 @@ static void gather(struct takeover *takeover, const struct roll_call *roll_call,
     g_ptr_array_sort(takeover->candidates, compare_newest_first);
 }
 
+static void choose_carried(struct takeover *takeover, const struct roll_call *roll_call,
+                           const struct board *board)
+{
+    bool can_carry = roll_call->peers || roll_call->own.nodes == 1;
+    g_clear_pointer(&takeover->carried, g_ptr_array_unref);
+    g_clear_pointer(&takeover->uncarried, g_ptr_array_unref);
+    takeover->carried = carry_choose(roll_call, can_carry ? board : NULL);
+    takeover->uncarried = carry_choose(roll_call, can_carry ? NULL : board);
+}
+
 /* 1 if there is no job to end. */
 static int seize(struct takeover *takeover, const struct roll_call *roll_call,
                  const struct leader_host *host, struct error *error)
 {
     auto_board struct board *board = NULL;
     int rc = board_load(roll_call->store, roll_call->run, &board, error);
+    choose_carried(takeover, roll_call, board);
     if (rc < 0 || board->state == BOARD_ENDED)
         return rc < 0 && rc != -ENOENT ? rc : 1;
     board->leader = roll_call->own.attempt;
@@ -87,16 +99,47 @@ static bool awaits_newer(const struct leader *leader, const struct notice *save)
     return false;
 }
 
-/* Returns whether the candidate needs no more attention. */
-static bool consider(struct leader *leader, struct notice *save, int64_t seized)
+/* A node may have saved the name again since the set was made. */
+static bool has_newest_parts(const struct replica_set *set, const struct roll_call *roll_call)
 {
+    for (unsigned rank = 0; rank < roll_call->own.nodes; rank++) {
+        const struct notice *own =
+            notice_find(roll_call->roll[rank].past_saves, set->save->directory, set->save->name);
+        if (own && !token_equal(&own->token, &set->id))
+            return false;
+    }
+    return true;
+}
+
+static bool is_carried(const struct takeover *takeover, const struct roll_call *roll_call,
+                       const struct notice *save)
+{
+    FOR_EACH (struct carried, carried, takeover->carried)
+        if (notice_is_of(carried->set->save, save->directory, save->name)
+                ? has_newest_parts(carried->set, roll_call)
+                : save->state != NOTICE_DUE && notice_precedes(save, carried->set->save))
+            return true;
+    return false;
+}
+
+/* Returns whether the candidate needs no more attention. */
+static bool consider(const struct takeover *takeover, const struct roll_call *roll_call,
+                     struct notice *save)
+{
+    struct leader *leader = takeover->leader;
     const struct notice *posted = notice_find(leader->board->notices, save->directory, save->name);
+    if (is_carried(takeover, roll_call, save)) {
+        save->state = NOTICE_HELD;
+        if (posted && notice_has_round(posted))
+            leader_report(leader, save);
+        return true;
+    }
     if (posted && notice_has_round(posted))
         return false;
     /* Skip a settled save, unless the nodes may have saved it again since it was committed or
      * skipped. */
     if (posted && notice_is_settled(posted) &&
-        (save->series ? posted->state != NOTICE_COMMITTED || posted->sequence > seized
+        (save->series ? posted->state != NOTICE_COMMITTED || posted->sequence > takeover->seized
                       : posted->state == NOTICE_TORN))
         return true;
     if (save->state != NOTICE_DUE && board_supersedes(leader->board, save, true))
@@ -119,7 +162,7 @@ int takeover_step(struct takeover *takeover, const struct roll_call *roll_call,
     if (rc < 0)
         return rc == -ESTALE ? -ECONNABORTED : rc;
     for (guint i = 0; i < takeover->candidates->len;) {
-        if (consider(leader, takeover->candidates->pdata[i], takeover->seized))
+        if (consider(takeover, roll_call, takeover->candidates->pdata[i]))
             g_ptr_array_remove_index(takeover->candidates, i);
         else
             i++;

@@ -1,13 +1,18 @@
 /* Joining a job, in stages that each wait for something:
  *   1. What the last job wrote here is sealed or set aside.
  *   2. The node enrols, and archives the newest of what it saved alone.
- *   3. Once all have enrolled, rank 0 leads the last job to its end.
+ *   3. Once all have enrolled, rank 0 chooses the saves to carry over from replicas, and leads the
+ *      last job to its end.
  *   4. The node sets its remaining parts aside, and lists the run afresh.
  *   5. Rank 0 picks the checkpoint. The others learn it, and then do stage 4.
- *   6. Peers make sure that they can reach rank 0, and it them. */
+ *   6. The node puts its share of the carried saves in its tree, and becomes a member.
+ *   7. Peers make sure that they can reach rank 0, and it them.
+ * Nodes that only read leave the run's job alone. They enrol, learn the checkpoint and form a
+ * swarm. */
 #include "base/log.h"
 #include "base/path.h"
 #include "base/text.h"
+#include "cache/commands/carry_over.h"
 #include "cache/commands/command.h"
 #include "cache/commands/latest.h"
 #include "cache/job/lead.h"
@@ -17,8 +22,11 @@
 #include "cache/model/folder.h"
 #include "cache/model/members.h"
 #include "cache/model/part.h"
+#include "cache/model/replicas.h"
 #include "cache/model/series.h"
+#include "cache/peers/replication.h"
 #include "cache/peers/service.h"
+#include "cache/peers/swarm.h"
 #include "cache/seal/assign.h"
 #include "cache/seal/set_aside.h"
 #include "job/takeover.h"
@@ -31,6 +39,8 @@
 #define JOIN_LIMIT (6 * HOUR)
 /* And for peers to get in touch, which some begin to do seconds after others. */
 #define CONTACT_LIMIT MINUTE
+/* For the last job's peers to make a replica set of a save that has only just been sealed. */
+#define SET_LIMIT (500 * MILLISECOND)
 
 struct joiner {
     struct cache *cache;
@@ -38,13 +48,16 @@ struct joiner {
     const char *run;
     struct roll_call roll_call;
     struct takeover takeover;
+    GPtrArray *carried; /* struct carried; NULL until it is known */
     int64_t began;
+    int64_t stage_began;
     char *why; /* what the stage is waiting for, unless that is the roll call */
     bool stalled;
 
     /* For a node that joins as a peer. */
     struct peer_key key;
     int listener;
+    uint64_t peer_bandwidth;
     int64_t member_since;
 };
 
@@ -90,7 +103,14 @@ static int recall_parts(struct joiner *joiner, struct error *error G_GNUC_UNUSED
 {
     struct cache *cache = joiner->cache;
     struct enrolment *own = &joiner->roll_call.own;
+    g_autoptr(shared_run) shared = run_find(cache, joiner->run);
     LOCK_SCOPE(&cache->lock);
+    if (shared && replication_is_behind(shared) && clock_steady() - joiner->stage_began < SET_LIMIT)
+        return 0;
+    if (shared)
+        replication_freeze(shared, true);
+    own->replicas = statement_new();
+    replicas_state(cache, joiner->run, true, own->replicas);
     const struct membership *membership = membership_covering(cache, joiner->run);
     if (!membership || !g_str_equal(membership->run, joiner->run))
         return 1;
@@ -100,8 +120,12 @@ static int recall_parts(struct joiner *joiner, struct error *error G_GNUC_UNUSED
         if (!unit_is_part(unit))
             continue;
         bool wanted = unit_is_due(unit) || !unit->series || unit->plan.protection != REASON_NONE;
-        if (wanted || !unit_is_removed(unit))
-            g_ptr_array_add(own->past_saves, part_notice(unit, wanted ? NOTICE_DUE : NOTICE_HELD));
+        if (!wanted && unit_is_removed(unit))
+            continue;
+        const struct kept_part *kept = replicas_of_unit(cache, unit);
+        struct notice *save = part_notice(unit, wanted ? NOTICE_DUE : NOTICE_HELD);
+        save->token = kept ? kept->set->id : save->token;
+        g_ptr_array_add(own->past_saves, save);
     }
     return 1;
 }
@@ -112,6 +136,7 @@ static void archive_own(struct joiner *joiner)
     struct cache *cache = joiner->cache;
     LOCK_SCOPE(&cache->lock);
     (void)jobs_await(cache, joiner->run, GOAL_SETTLED, joiner->began);
+    joiner->roll_call.own.ready |= joiner->roll_call.reading;
     if (joiner->roll_call.own.ready)
         return;
     FOR_EACH_VALUE (struct series, series, cache->series) {
@@ -166,6 +191,12 @@ static int attend(struct joiner *joiner, struct error *error)
 static int leave_last_job(struct joiner *joiner, struct error *error)
 {
     struct cache *cache = joiner->cache;
+    const struct roll_call *roll_call = &joiner->roll_call;
+    if (!joiner->carried)
+        joiner->carried = roll_call->rank == 0
+                              ? g_ptr_array_ref(joiner->takeover.carried)
+                              : carry_from_json(roll_call->carried, joiner->run, roll_call->rank);
+    carry_over_claim(cache, joiner->run, joiner->carried);
     g_autoptr(GPtrArray) units = NULL;
     {
         LOCK_SCOPE(&cache->lock);
@@ -224,7 +255,13 @@ static int list_run(struct joiner *joiner, struct error *error)
 
 static int choose(struct joiner *joiner, struct error *error)
 {
-    int rc = latest_find(&joiner->command, joiner->run, true, &joiner->roll_call.resume, error);
+    if (joiner->carried) {
+        carry_over_prune(joiner->cache, joiner->carried);
+        json_decref(joiner->roll_call.carried);
+        joiner->roll_call.carried = carry_to_json(joiner->carried);
+    }
+    int rc = latest_find(&joiner->command, joiner->run, true, joiner->carried,
+                         &joiner->roll_call.resume, error);
     return rc < 0 ? rc : 1;
 }
 
@@ -234,9 +271,23 @@ static int conclude(struct joiner *joiner, struct error *error)
     return rc < 0 ? rc : 1;
 }
 
+static bool is_carried(const struct joiner *joiner, const char *path)
+{
+    if (joiner->carried)
+        FOR_EACH (struct carried, one, joiner->carried)
+            FOR_EACH (char, cover, one->set->save->covers) {
+                g_autofree char *member = path_join(one->set->save->directory, cover);
+                if (path_overlaps(member, path))
+                    return true;
+            }
+    return false;
+}
+
 static int check_chosen(struct joiner *joiner, struct error *error)
 {
     const char *chosen = joiner->roll_call.resume;
+    if (chosen && is_carried(joiner, chosen))
+        return 1;
     LOCK_SCOPE(&joiner->cache->lock);
     const struct unit *unit = chosen ? members_owner(joiner->cache, chosen) : NULL;
     if (chosen && !(unit && (unit->foreign || unit_data_is_archived(unit))))
@@ -245,6 +296,27 @@ static int check_chosen(struct joiner *joiner, struct error *error)
                          "and join again",
                          chosen);
     return 1;
+}
+
+static int carry_over(struct joiner *joiner, struct error *error)
+{
+    int rc = carry_over_install(joiner->cache, &joiner->roll_call, joiner->carried, error);
+    return rc < 0 ? rc : 1;
+}
+
+static int begin_job(struct joiner *joiner, const struct membership *model, struct error *error)
+{
+    struct swarm *swarm;
+    if (joiner->roll_call.reading) {
+        swarm_leave_readers(joiner->cache, joiner->run);
+        return model->roster ? swarm_join(joiner->cache, joiner->run, model->id, model->roster,
+                                          steal_fd(&joiner->listener), &swarm, error)
+                             : 0;
+    }
+    int rc = model->nodes > 1 ? membership_begin(joiner->cache, model, error) : 0;
+    return rc == 0 && model->roster
+               ? service_start(joiner->cache, joiner->run, steal_fd(&joiner->listener), error)
+               : rc;
 }
 
 static int become_member(struct joiner *joiner, struct error *error)
@@ -257,15 +329,15 @@ static int become_member(struct joiner *joiner, struct error *error)
                                .job = roll_call->own.attempt,
                                .rank = roll_call->rank,
                                .nodes = roll_call->own.nodes,
-                               .names = names};
+                               .names = names,
+                               .replicas = roll_call->own.peer ? roll_call->replicas : 0,
+                               .peer_bandwidth = joiner->peer_bandwidth};
     if (roll_call->own.peer &&
         !(model.roster = roster_new(roll_call->peers, roll_call->rank, &joiner->key)))
         return error_set(
             error, -EPROTO,
             "rank 0 gave no sound list of peers; its ckptfs may be too old for --peers");
-    int rc = model.nodes > 1 ? membership_begin(joiner->cache, &model, error) : 0;
-    if (rc == 0 && model.roster)
-        rc = service_start(joiner->cache, joiner->run, steal_fd(&joiner->listener), error);
+    int rc = begin_job(joiner, &model, error);
     roster_unref(model.roster);
     joiner->member_since = clock_steady();
     if (rc < 0)
@@ -281,7 +353,8 @@ static int make_contact(struct joiner *joiner, struct error *error)
 {
     if (!joiner->roll_call.own.peer)
         return 1;
-    int rc = service_check_contact(joiner->cache, joiner->run, error);
+    int rc = (joiner->roll_call.reading ? swarm_check_contact
+                                        : service_check_contact)(joiner->cache, joiner->run, error);
     int64_t now = clock_steady();
     if (rc != 0)
         return rc < 0 ? rc : now - joiner->began > KERNEL_CACHE_SECONDS * SECOND;
@@ -316,7 +389,7 @@ static int check_patience(struct joiner *joiner, struct error *error)
 
 static int run_stage(struct joiner *joiner, stage *run, struct error *error)
 {
-    int64_t began = clock_steady();
+    int64_t began = joiner->stage_began = clock_steady();
     wait_for(joiner, NULL);
     for (;;) {
         int rc = run(joiner, error);
@@ -349,6 +422,9 @@ static int read_options(json_t *options, struct roll_call *roll_call, struct err
                          JOB_MAX_NODES);
     roll_call->own.nodes = (unsigned)nodes;
     roll_call->rank = (unsigned)rank;
+    const json_t *replicas = json_object_get(options, "replicas");
+    roll_call->replicas =
+        replicas ? (unsigned)CLAMP(json_integer_value(replicas), 0, REPLICAS_MAX) : 1;
     return 0;
 }
 
@@ -362,6 +438,10 @@ static int offer_peering(struct joiner *joiner, struct error *error)
         return 0;
     if (own->nodes > ROSTER_MAX_NODES)
         return error_set(error, -EINVAL, "--peers takes at most %d nodes", ROSTER_MAX_NODES);
+    joiner->peer_bandwidth = (uint64_t)peer_number(options, "peer_bandwidth");
+    /* The last swarm may have the port. */
+    if (joiner->roll_call.reading)
+        swarm_leave_readers(cache, joiner->run);
     g_autofree char *address = NULL;
     g_autofree char *bound = NULL;
     int rc =
@@ -379,7 +459,10 @@ static int offer_peering(struct joiner *joiner, struct error *error)
 static int check_run(struct joiner *joiner, struct error *error)
 {
     struct cache *cache = joiner->cache;
-    int rc = command_need_writable(cache, error);
+    joiner->roll_call.reading =
+        cache->config->read_only &&
+        json_is_true(json_object_get(joiner->command.watch->options, "peers"));
+    int rc = joiner->roll_call.reading ? 0 : command_need_writable(cache, error);
     if (rc == 0)
         rc = state_check_archive(cache, error);
     if (rc == 0 && cache->ignores_conditions)
@@ -421,26 +504,48 @@ static bool end_job(const struct joiner *joiner)
 
 static int run_stages(struct joiner *joiner, struct error *error)
 {
-    static stage *const leading[] = {settle,      recall_parts,   call_roll,    take_over,
-                                     await_ready, leave_last_job, list_run,     choose,
-                                     conclude,    become_member,  make_contact, NULL};
-    static stage *const following[] = {settle,         recall_parts, attend,
-                                       leave_last_job, list_run,     check_chosen,
-                                       become_member,  make_contact, NULL};
+    static stage *const leading[] = {settle,      recall_parts,   call_roll,     take_over,
+                                     await_ready, leave_last_job, list_run,      choose,
+                                     conclude,    carry_over,     become_member, make_contact,
+                                     NULL};
+    static stage *const following[] = {settle,       recall_parts, attend,     leave_last_job,
+                                       list_run,     check_chosen, carry_over, become_member,
+                                       make_contact, NULL};
+    static stage *const leading_readers[] = {call_roll,     list_run,     choose, conclude,
+                                             become_member, make_contact, NULL};
+    static stage *const following_readers[] = {attend,        list_run,     check_chosen,
+                                               become_member, make_contact, NULL};
     struct cache *cache = joiner->cache;
+    stage *const *stages = joiner->roll_call.rank == 0 ? leading : following;
+    if (joiner->roll_call.reading)
+        stages = joiner->roll_call.rank == 0 ? leading_readers : following_readers;
     cache->shared_runs->joining++;
     int rc = offer_peering(joiner, error);
-    for (stage *const *next = joiner->roll_call.rank == 0 ? leading : following; rc == 0 && *next;
-         next++)
+    for (stage *const *next = stages; rc == 0 && *next; next++)
         rc = run_stage(joiner, *next, error);
     if (rc < 0 && !joiner->member_since)
         roll_call_abandon(&joiner->roll_call, error->message);
     while (rc < 0 && joiner->member_since && !cache->cancelled && !end_job(joiner))
         clock_sleep(POLL);
+    if (rc < 0 && joiner->roll_call.reading)
+        swarm_leave_readers(cache, joiner->run);
     cache->shared_runs->joining--;
+    g_autoptr(shared_run) shared = run_find(cache, joiner->run);
     LOCK_SCOPE(&cache->lock);
+    if (shared)
+        replication_freeze(shared, false);
+    FOR_EACH (struct kept_part, kept, replicas_all(cache))
+        kept->carried &= !g_str_equal(kept->run, joiner->run);
     g_ptr_array_remove(cache->jobs->joining, (char *)joiner->run);
     return rc;
+}
+
+static bool is_made_up_for(const struct joiner *joiner, const struct notice *lost)
+{
+    FOR_EACH (struct carried, one, joiner->carried)
+        if (notice_precedes(lost, one->set->save))
+            return true;
+    return board_supersedes(joiner->takeover.leader->board, lost, true);
 }
 
 /* Rank 0 also knows of the saves of which no joining node has a part. Returns how many. */
@@ -451,12 +556,23 @@ static unsigned warn_of_lost_saves(struct joiner *joiner)
     if (!leader || !leader->board)
         return 0;
     FOR_EACH (struct notice, notice, leader->board->notices) {
-        if (notice->state != NOTICE_TORN || board_supersedes(leader->board, notice, true))
+        if (notice->state != NOTICE_TORN || is_made_up_for(joiner, notice))
             continue;
         g_autofree char *path = path_join(notice->directory, notice->name);
         command_warn(&joiner->command, path, "the last job's %s could not be committed: %s", path,
                      notice->why ? notice->why : "it is torn");
         count++;
+    }
+    FOR_EACH (struct carried, one, joiner->takeover.uncarried) {
+        const struct notice *save = one->set->save;
+        const struct notice *posted =
+            notice_find(leader->board->notices, save->directory, save->name);
+        g_autofree char *path = notice_path(save);
+        if (posted && posted->state == NOTICE_TORN && !is_made_up_for(joiner, save))
+            command_warn(
+                &joiner->command, path,
+                "the nodes had replicas of %s, but only a join with --peers resumes from those",
+                path);
     }
     return count;
 }
@@ -465,8 +581,8 @@ static unsigned warn_of_lost_saves(struct joiner *joiner)
 static void explain(struct joiner *joiner)
 {
     const char *resume = joiner->roll_call.resume;
-    unsigned flaws =
-        warn_of_lost_saves(joiner) + latest_explain(&joiner->command, joiner->run, resume);
+    unsigned flaws = warn_of_lost_saves(joiner) +
+                     latest_explain(&joiner->command, joiner->run, resume, joiner->carried);
     if (flaws > 0 && !resume)
         command_warn(&joiner->command, joiner->run,
                      "/%s has been saved to before, but has no whole checkpoint, so the job starts "
@@ -499,6 +615,7 @@ int cache_join(struct cache *cache, const char *path, const struct cache_watch *
     if (rc == 0)
         *result = json_pack("{ss? sb}", "resume", joiner.roll_call.resume, "peers",
                             joiner.roll_call.own.peer != NULL);
+    g_clear_pointer(&joiner.carried, g_ptr_array_unref);
     takeover_clear(&joiner.takeover);
     roll_call_clear(&joiner.roll_call);
     peer_key_clear(&joiner.key);

@@ -8,6 +8,8 @@
 #include "cache/listing/lister.h"
 #include "cache/model/contents.h"
 #include "cache/model/members.h"
+#include "cache/model/replicas.h"
+#include "job/carry.h"
 
 /* 1 if all of it can be read, 0 if not, or an errno if the archive cannot say. */
 static int is_readable(struct cache *cache, struct unit *unit, struct error *error)
@@ -15,10 +17,11 @@ static int is_readable(struct cache *cache, struct unit *unit, struct error *err
     auto_manifest struct manifest *away = manifest_new(KIND_CHECKPOINT);
     {
         LOCK_SCOPE(&cache->lock);
-        if (!unit_is_whole(unit))
-            return 0;
+        if (!unit_is_whole(unit) || resume_is_stand_in(cache, unit))
+            return unit_is_whole(unit);
         FOR_EACH (struct entry, entry, unit->sealed->entries) {
-            if (entry->size == 0 || contents_are_local(cache, &entry->content))
+            if (entry->size == 0 || contents_are_local(cache, &entry->content) ||
+                replicas_checksums(cache, &entry->content))
                 continue;
             const struct holder *source = contents_source(cache, &entry->content);
             if (!source)
@@ -35,14 +38,14 @@ static int is_readable(struct cache *cache, struct unit *unit, struct error *err
     return rc == OBJECT_GONE ? 0 : rc < 0 ? rc : 1;
 }
 
-int latest_find(struct command *command, const char *run, bool archived, char **found,
-                struct error *error)
+int latest_find(struct command *command, const char *run, bool archived, const GPtrArray *carried,
+                char **found, struct error *error)
 {
     struct cache *cache = command->cache;
     auto_resume_order struct resume_order order = {0};
     {
         LOCK_SCOPE(&cache->lock);
-        order = resume_rank(cache, run, archived);
+        order = resume_rank(cache, run, archived, carried);
     }
     FOR_EACH (struct unit, unit, order.units) {
         int rc = is_readable(cache, unit, error);
@@ -72,7 +75,8 @@ int latest_find(struct command *command, const char *run, bool archived, char **
                      cache->config->mountpoint, run);
 }
 
-unsigned latest_explain(struct command *command, const char *run, const char *chosen)
+unsigned latest_explain(struct command *command, const char *run, const char *chosen,
+                        const GPtrArray *carried)
 {
     int64_t since = 0;
     if (chosen) {
@@ -80,6 +84,10 @@ unsigned latest_explain(struct command *command, const char *run, const char *ch
         const struct unit *unit = members_owner(command->cache, chosen);
         since = unit && unit->sealed && unit_is_save(unit) ? manifest_saved_at(unit->sealed) : 0;
     }
+    /* This node may have no part of it. */
+    if (carried)
+        FOR_EACH (struct carried, one, carried)
+            since = MAX(since, one->set->save->order);
     return command_warn_of_flaws(command, run, since);
 }
 
@@ -100,8 +108,8 @@ int cache_latest(struct cache *cache, const char *path, const struct cache_watch
         return rc;
 
     g_autofree char *newest = NULL;
-    rc = latest_find(&command, path, false, &newest, error);
-    latest_explain(&command, path, newest);
+    rc = latest_find(&command, path, false, NULL, &newest, error);
+    latest_explain(&command, path, newest, NULL);
     if (rc == 0 && !newest)
         return error_set(error, -ENOENT, "%s/%s has no checkpoint", cache->config->mountpoint,
                          path);

@@ -11,6 +11,7 @@
 #include "formats/match.h"
 #include "formats/purpose.h"
 #include "formats/words.h"
+#include "job/carry.h"
 
 /* How many earlier saves of a series show what is usual in it. */
 #define USUAL_SPAN 4
@@ -142,15 +143,48 @@ static int compare_saved(const void *left, const void *right)
     return first != second ? (first > second) - (first < second) : unit_compare_order(left, right);
 }
 
+bool resume_is_stand_in(const struct cache *cache, const struct unit *unit)
+{
+    return !unit_is_forgotten(unit) && g_hash_table_lookup(cache->units, unit->key) != unit;
+}
+
+/* They are in their series, so that they are weighed like the others, until remove_stand_ins(). */
+static GPtrArray *add_stand_ins(struct cache *cache, const GPtrArray *carried)
+{
+    GPtrArray *units = unit_array_new();
+    if (carried)
+        FOR_EACH (struct carried, one, carried) {
+            const struct notice *save = one->set->save;
+            struct unit *unit = unit_new(save->directory, save->name, notice_kind(save));
+            unit->step = save->step;
+            unit->sealed = manifest_copy(one->outline);
+            unit->sealed->order = save->series ? save->order : MAX(save->order, one->set->saved_at);
+            series_update(cache, unit);
+            g_ptr_array_add(units, unit);
+        }
+    return units;
+}
+
+static void remove_stand_ins(const GPtrArray *units)
+{
+    FOR_EACH (struct unit, unit, units)
+        if (unit->series)
+            g_ptr_array_remove(g_steal_pointer(&unit->series)->units, unit);
+}
+
 /* Oldest first. */
-static GPtrArray *find_saves(struct cache *cache, const char *run, bool archived)
+static GPtrArray *find_saves(struct cache *cache, const char *run, bool archived,
+                             const GPtrArray *stand_ins)
 {
     g_autoptr(GPtrArray) units = unit_select(cache, run);
+    FOR_EACH (struct unit, unit, stand_ins)
+        g_ptr_array_add(units, unit_ref(unit));
     g_autoptr(GPtrArray) own = g_ptr_array_new();
     g_autoptr(GPtrArray) below = g_ptr_array_new();
     FOR_EACH (struct unit, unit, units) {
         if (!unit_is_save(unit) || !unit_is_whole(unit) || unit_is_part(unit) ||
-            unit_is_doubtful(unit) || (archived && !unit_data_is_archived(unit)))
+            unit_is_doubtful(unit) ||
+            (archived && !unit_data_is_archived(unit) && !resume_is_stand_in(cache, unit)))
             continue;
         g_autofree char *path = unit_path(cache, unit);
         g_autofree char *directory = path_parent(path);
@@ -182,7 +216,9 @@ static void follow_pointer(struct cache *cache, struct resume_order *order)
     const char *pointer;
     const struct unit *named = links_find_latest(cache, first->directory, &pointer);
     guint at;
-    if (!named || !g_ptr_array_find(order->units, named, &at) || at == 0)
+    /* A stand-in's pointer is not in the tree yet. */
+    if (!named || (resume_is_stand_in(cache, first) && first->sealed->pointers->len > 0) ||
+        !g_ptr_array_find(order->units, named, &at) || at == 0)
         return;
     g_clear_pointer(&order->remark, g_free);
     if (first->step != named->step && compare_saved(&first, &named) > 0) {
@@ -205,11 +241,13 @@ static void remark_on_state(struct cache *cache, struct resume_order *order)
         g_strdup_printf("%s has no optimizer state; the last that has is %s", path, older);
 }
 
-struct resume_order resume_rank(struct cache *cache, const char *run, bool archived)
+struct resume_order resume_rank(struct cache *cache, const char *run, bool archived,
+                                const GPtrArray *carried)
 {
     CHECK_LOCKED(cache);
     struct resume_order order = {unit_array_new(), NULL};
-    g_autoptr(GPtrArray) saves = find_saves(cache, run, archived);
+    g_autoptr(GPtrArray) stand_ins = add_stand_ins(cache, carried);
+    g_autoptr(GPtrArray) saves = find_saves(cache, run, archived, stand_ins);
     g_autoptr(GPtrArray) lesser = g_ptr_array_new();
     for (guint i = saves->len; i-- > 0;) {
         struct unit *unit = saves->pdata[i];
@@ -230,6 +268,7 @@ struct resume_order resume_rank(struct cache *cache, const char *run, bool archi
         follow_pointer(cache, &order);
         remark_on_state(cache, &order);
     }
+    remove_stand_ins(stand_ins);
     return order;
 }
 

@@ -9,8 +9,13 @@ struct resume_order {
 };
 
 /* Locked. Ranks the whole saves of `run`, or if it has none, those further down. With `archived`,
- * only those that any node can read. The caller clears the result. */
-struct resume_order resume_rank(struct cache *cache, const char *run, bool archived);
+ * only those that any node can read, and the saves of `carried`. That is an array of struct
+ * carried, or NULL. Each of those gets a *stand-in*, a unit that is not in the cache and has only
+ * an outline. The caller clears the result. */
+struct resume_order resume_rank(struct cache *cache, const char *run, bool archived,
+                                const GPtrArray *carried);
+/* Locked. */
+bool resume_is_stand_in(const struct cache *cache, const struct unit *unit);
 void resume_order_clear(struct resume_order *order);
 #define auto_resume_order __attribute__((cleanup(resume_order_clear)))
 

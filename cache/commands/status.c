@@ -10,8 +10,10 @@
 #include "cache/mirror/room.h"
 #include "cache/mirror/scheduler.h"
 #include "cache/mirror/task.h"
+#include "cache/model/replicas.h"
 #include "cache/model/series.h"
 #include "cache/peers/service.h"
+#include "cache/peers/swarm.h"
 #include "cache/policy/rules.h"
 #include "cache/seal/assign.h"
 #include "cache/seal/suggest.h"
@@ -24,6 +26,24 @@ static bool is_torn(const struct unit *unit)
 static bool is_listed(const struct unit *unit)
 {
     return (unit_is_save(unit) || unit_is_torn(unit)) && (unit->members->len > 0 || unit->aside);
+}
+
+/* What a save would survive. */
+enum safety {
+    SAFETY_DISK,
+    SAFETY_REPLICATED,
+    SAFETY_ARCHIVED,
+    SAFETY_COUNT,
+};
+
+static const char *const safety_names[SAFETY_COUNT] = {"disk", "replicated", "archived"};
+
+static enum safety safety_of(const struct cache *cache, const struct unit *unit)
+{
+    if (unit_is_whole(unit) && (unit_data_is_archived(unit) || unit_in_conflict(unit)))
+        return SAFETY_ARCHIVED;
+    return unit_is_whole(unit) && replicas_protect_unit(cache, unit) ? SAFETY_REPLICATED
+                                                                     : SAFETY_DISK;
 }
 
 static char *explain_place(const struct unit *unit)
@@ -111,13 +131,14 @@ static json_t *describe(struct cache *cache, const struct unit *unit)
     g_autofree char *why = explain_place(unit);
     g_autofree char *next = explain_future(cache, unit);
     return json_pack(
-        "{ss so ss ss sI sI sI ss? sI sb sb sb ss ss}", "path", path, "step",
+        "{ss so ss ss ss sI sI sI ss? sI sb sb sb ss ss}", "path", path, "step",
         unit->step >= 0 ? json_integer(unit->step) : json_null(), "state",
         whole           ? (manifest_doubt(unit->sealed) ? "doubtful" : "sealed")
         : is_torn(unit) ? "torn"
                         : "writing",
-        "tier", tier_name(tier_of_unit(cache, unit)), "bytes", (json_int_t)usage.bytes,
-        "local_bytes", (json_int_t)usage.local_bytes, "files", (json_int_t)usage.files, "layout",
+        "tier", tier_name(tier_of_unit(cache, unit)), "safety",
+        safety_names[safety_of(cache, unit)], "bytes", (json_int_t)usage.bytes, "local_bytes",
+        (json_int_t)usage.local_bytes, "files", (json_int_t)usage.files, "layout",
         whole ? unit->sealed->layout : NULL, "saved_at",
         (json_int_t)((whole ? manifest_saved_at(unit->sealed) : unit_order(unit)) / SECOND),
         "pinned", unit->sealed && !unit_is_removed(unit) && unit->sealed->pinned, "due",
@@ -167,26 +188,30 @@ int cache_list(struct cache *cache, const char *path, const struct cache_watch *
     return 0;
 }
 
+struct risk {
+    json_int_t checkpoints;
+    uint64_t bytes;
+    int64_t since;
+};
+
 struct tally {
     json_int_t tiers[TIER_COUNT];
     uint64_t tier_bytes[TIER_COUNT];
+    json_int_t safety[SAFETY_COUNT];
     json_int_t writing;
     json_int_t torn;
     json_int_t doubtful;
     json_int_t backlog;
     uint64_t backlog_bytes;
     char *uploading;
-    json_int_t at_risk;
-    uint64_t at_risk_bytes;
-    int64_t at_risk_since;
+    struct risk at_risk;
+    struct risk unreplicated;
     json_t *conflicts;
     json_t *lost;
     json_t *runs; /* by path */
 };
 
-/*
- * Work is at risk if losing this node would lose it: no newer checkpoint of its series is archived.
- */
+/* Work is at risk until it is archived, or a newer checkpoint of its series is. */
 static bool is_at_risk(const struct unit *unit)
 {
     if (!unit_is_save(unit) || !unit->sealed || unit_is_removed(unit) ||
@@ -198,6 +223,34 @@ static bool is_at_risk(const struct unit *unit)
                 unit_current(other)->order > unit->sealed->order)
                 return false;
     return true;
+}
+
+/* Whether losing this node would lose work that is at risk. */
+static bool is_unreplicated(const struct cache *cache, const struct unit *unit)
+{
+    FOR_EACH (struct kept_part, kept, replicas_all(cache)) {
+        const struct notice *save = kept->set->save;
+        if (kept->safe && !kept->released && unit->series &&
+            g_strcmp0(save->series, unit->sealed->series) == 0 &&
+            g_str_equal(save->directory, unit->directory) && save->step > unit->sealed->step &&
+            kept->set->saved_at > part_written_at(unit->sealed))
+            return false;
+    }
+    return !replicas_protect_unit(cache, unit);
+}
+
+static void count_risk(const struct unit *unit, struct risk *risk)
+{
+    int64_t saved = unit->sealed->order;
+    risk->since = risk->checkpoints++ ? MIN(risk->since, saved) : saved;
+    risk->bytes += manifest_bytes(unit->sealed);
+}
+
+static json_t *describe_risk(const struct risk *risk)
+{
+    return json_pack("{sI sI so}", "checkpoints", risk->checkpoints, "bytes",
+                     (json_int_t)risk->bytes, "since",
+                     risk->checkpoints ? json_integer(risk->since / SECOND) : json_null());
 }
 
 static void count_backlog(struct cache *cache, const struct unit *unit, struct tally *tally)
@@ -262,16 +315,16 @@ static void count(struct cache *cache, const struct unit *unit, struct tally *ta
         json_array_append_new(tally->lost,
                               json_pack("{ss ss?}", "path", path, "why", unit->waiting_for));
     }
-    if (is_at_risk(unit)) {
-        int64_t saved = unit->sealed->order;
-        tally->at_risk_since = tally->at_risk++ ? MIN(tally->at_risk_since, saved) : saved;
-        tally->at_risk_bytes += manifest_bytes(unit->sealed);
-    }
+    if (is_at_risk(unit))
+        count_risk(unit, &tally->at_risk);
+    if (is_at_risk(unit) && is_unreplicated(cache, unit))
+        count_risk(unit, &tally->unreplicated);
     if (unit->series)
         count_for_run(cache, unit, tally->runs);
     if (is_listed(unit) && unit_is_whole(unit)) {
         enum tier tier = tier_of_unit(cache, unit);
         tally->tiers[tier]++;
+        tally->safety[safety_of(cache, unit)]++;
         tally->doubtful += manifest_doubt(unit->sealed) != NULL;
         tally->tier_bytes[tier] += manifest_bytes(unit->sealed);
     } else if (is_listed(unit)) {
@@ -282,11 +335,12 @@ static void count(struct cache *cache, const struct unit *unit, struct tally *ta
 static json_t *describe_transfers(const struct cache *cache)
 {
     const struct store *store = cache->store;
-    return json_pack("{sI sI sI sI sI sI}", "uploaded_bytes", (json_int_t)store->bytes_sent,
+    return json_pack("{sI sI sI sI sI sI sI}", "uploaded_bytes", (json_int_t)store->bytes_sent,
                      "downloaded_bytes", (json_int_t)store->bytes_received, "upload_rate",
                      (json_int_t)cache->mirror->upload_rate.bytes_per_second, "download_rate",
                      (json_int_t)cache->mirror->download_rate.bytes_per_second, "requests",
-                     (json_int_t)store->requests, "retries", (json_int_t)store->retries);
+                     (json_int_t)store->requests, "retries", (json_int_t)store->retries,
+                     "shared_bytes", (json_int_t)cache->swarm_bytes);
 }
 
 static json_t *lossy_string(const char *text)
@@ -322,8 +376,9 @@ int cache_status(struct cache *cache, const char *path,
                                      config->store.region, "profile", config->store.profile));
     json_object_set_new(
         *result, "space",
-        json_pack("{sI sI so sI so}", "used_bytes", (json_int_t)space.used, "free_bytes",
-                  (json_int_t)space.free, "limit_bytes",
+        json_pack("{sI sI sI so sI so}", "used_bytes", (json_int_t)space.used, "replica_bytes",
+                  (json_int_t)replicas_bytes(cache), "free_bytes", (json_int_t)space.free,
+                  "limit_bytes",
                   config->size_limit ? json_integer((json_int_t)config->size_limit) : json_null(),
                   "reserve_bytes", (json_int_t)space.reserve, "free_inodes",
                   space.free_inodes < INT64_MAX ? json_integer((json_int_t)space.free_inodes)
@@ -349,12 +404,14 @@ int cache_status(struct cache *cache, const char *path,
                         json_pack("{sI sI ss?}", "items", tally.backlog, "bytes",
                                   (json_int_t)tally.backlog_bytes, "uploading", uploading));
     json_object_set_new(*result, "transfer", describe_transfers(cache));
-    json_object_set_new(
-        *result, "at_risk",
-        json_pack("{sI sI so}", "checkpoints", tally.at_risk, "bytes",
-                  (json_int_t)tally.at_risk_bytes, "since",
-                  tally.at_risk ? json_integer(tally.at_risk_since / SECOND) : json_null()));
-    json_object_set_new(*result, "jobs", jobs_describe(cache, path, service_describe));
+    json_t *safety = json_object();
+    for (int level = 0; level < SAFETY_COUNT; level++)
+        json_object_set_new(safety, safety_names[level], json_integer(tally.safety[level]));
+    json_t *jobs = jobs_describe(cache, path, service_describe);
+    swarm_describe_readers(cache, path, jobs);
+    json_object_update_new(*result, json_pack("{so so so so}", "safety", safety, "at_risk",
+                                              describe_risk(&tally.at_risk), "unreplicated",
+                                              describe_risk(&tally.unreplicated), "jobs", jobs));
     json_object_set_new(*result, "doubtful", json_integer(tally.doubtful));
     json_object_set_new(*result, "conflicts", tally.conflicts);
     json_object_set_new(*result, "last_error",

@@ -11,6 +11,7 @@
 #include "cache/model/links.h"
 #include "cache/model/members.h"
 #include "cache/model/membership.h"
+#include "cache/model/replicas.h"
 #include "cache/seal/assign.h"
 #include "cache/seal/set_aside.h"
 #include "cache/vfs/local.h"
@@ -33,6 +34,8 @@ static int remove_save(struct cache *cache, struct unit *unit, GPtrArray *doomed
     unit_note_removed(cache, unit);
     unit_set_presence(cache, unit, REMOVED_BY_NAME);
     unit_changed(cache, unit);
+    FOR_EACH (struct kept_part, kept, replicas_all(cache))
+        kept->withdrawn |= notice_is_of(kept->set->save, unit->directory, unit->name);
     return 0;
 }
 

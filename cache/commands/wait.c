@@ -7,6 +7,7 @@
 #include "cache/model/membership.h"
 #include "cache/model/persist.h"
 #include "cache/model/series.h"
+#include "cache/peers/replication.h"
 #include "cache/seal/assign.h"
 #include "cache/seal/sealer.h"
 
@@ -346,6 +347,47 @@ int cache_wait_archived(struct cache *cache, const char *path, const struct cach
     if (rc == 0 && partial == 0)
         command_warn_of_flaws(&command, path, newest);
     return partial < 0 ? partial : rc;
+}
+
+static int await_replicas(struct command *command, struct shared_run *run, const char *path,
+                          struct error *error)
+{
+    int64_t patience = run->cache->config->store.timeout + state_long_quiet(run->cache);
+    int64_t refresh = 0;
+    int64_t began = clock_steady();
+    command->progress.activity = "replicating";
+    for (int64_t hopeful_at = began;;) {
+        struct error why = {""};
+        int rc = run->stopping ? error_set(&why, -ECANCELED, "its job has ended")
+                               : replication_check(run, path, &refresh, &why);
+        if (rc > 0)
+            return 0;
+        int64_t now = clock_steady();
+        hopeful_at = rc == 0 ? now : hopeful_at;
+        if (rc == -ECANCELED || (now - hopeful_at > patience && !command->watch->patient))
+            return error_set(error, -EIO, "gave up: %s", why.message);
+        if ((rc = command_report(command)) < 0)
+            return error_set(error, rc, "%s: %s", rc == -ETIMEDOUT ? "timed out" : "stopped",
+                             why.message);
+        clock_sleep(CLAMP((now - began) / 50, POLL / 5, 4 * POLL));
+    }
+}
+
+/* Where no job keeps replicas, only the archive makes a save safe. */
+int cache_wait_replicated(struct cache *cache, const char *path, const struct cache_watch *watch,
+                          json_t **result, struct error *error)
+{
+    g_autoptr(shared_run) run = run_find(cache, path);
+    if (!run || !run->replication)
+        return cache_wait_archived(cache, path, watch, result, error);
+    struct command command;
+    command_begin(&command, cache, watch, "settling");
+    int rc = await_replicas(&command, run, path, error);
+    /* A save that was never whole is offered by no node. */
+    int64_t newest = 0;
+    if (rc == 0 && (rc = check_newest(cache, path, &newest, error)) == 0)
+        command_warn_of_flaws(&command, path, newest);
+    return rc;
 }
 
 int cache_drain(struct cache *cache, const char *path, const struct cache_watch *watch,

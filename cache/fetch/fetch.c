@@ -473,6 +473,19 @@ int fetch_exactly(struct cache *cache, struct stub *stub, uint64_t offset, uint6
     return await_range(cache, stub, offset, length, false, patience, error);
 }
 
+int fetch_await_running(struct cache *cache, struct stub *stub, uint64_t block, int64_t patience)
+{
+    int64_t until = clock_steady() + patience;
+    LOCK_SCOPE(&cache->fetcher->lock);
+    if (block >= stub->block_count)
+        return -ENOENT;
+    for (int64_t left; stub->blocks[block] == BLOCK_RUNNING && (left = until - clock_steady()) > 0;)
+        clock_wait(&stub->changed, &cache->fetcher->lock, left);
+    return stub->blocks[block] == BLOCK_PRESENT   ? 0
+           : stub->blocks[block] == BLOCK_RUNNING ? -EAGAIN
+                                                  : -ENOENT;
+}
+
 void fetch_request_all(struct cache *cache, struct stub *stub)
 {
     LOCK_SCOPE(&cache->fetcher->lock);

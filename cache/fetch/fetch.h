@@ -38,6 +38,9 @@ int fetch_range(struct cache *cache, struct stub *stub, uint64_t offset, uint64_
 /* The same, but reads nothing ahead: for a reader that knows its ranges. */
 int fetch_exactly(struct cache *cache, struct stub *stub, uint64_t offset, uint64_t length,
                   const struct fetch_patience *patience, struct error *error);
+/* Starts no download. Returns 0 once the block is present, -EAGAIN if it is still being fetched
+ * after `patience`, and otherwise -ENOENT. */
+int fetch_await_running(struct cache *cache, struct stub *stub, uint64_t block, int64_t patience);
 /* Queues every block, at a lower priority than blocks that readers are waiting for. */
 void fetch_request_all(struct cache *cache, struct stub *stub);
 /* Blocks until the file is durable and no longer a stub. */

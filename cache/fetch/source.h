@@ -1,5 +1,5 @@
-/* A source is where a stub gets its bytes. It is the archive, or a peer. To add a kind, add a
- * row to the table in source.c. */
+/* A source is where a stub gets its bytes. It is the archive, a replica or a peer. To add a kind,
+ * add a row to the table in source.c. */
 #pragma once
 
 #include "cache/model/state.h"
@@ -32,6 +32,7 @@ struct source_ops {
 };
 
 extern const struct source_ops archive_source;
+extern const struct source_ops replica_source;
 
 /* Not locked. The first source that has this content, or NULL. Free it with `ops->free`. */
 struct source *source_find(struct cache *cache, const struct token *content);

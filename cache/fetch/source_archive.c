@@ -80,6 +80,8 @@ static int read_block(struct source *source, const struct block_request *request
 {
     struct archived_file *file = (struct archived_file *)source;
     struct entry entry = *source->entry;
+    if (file->cache->peers->fetch(file->cache, file->directory, file->name, &entry, request))
+        return 0;
     struct download download = {&entry, request->block, request->fd, request->writing,
                                 request->slices};
     g_autofree char *key = NULL;
@@ -108,7 +110,8 @@ static int read_block(struct source *source, const struct block_request *request
 
 static uint64_t progress(const struct source *source)
 {
-    return ((const struct archived_file *)source)->cache->store->bytes_received;
+    const struct cache *cache = ((const struct archived_file *)source)->cache;
+    return cache->store->bytes_received + cache->swarm_bytes;
 }
 
 const struct source_ops archive_source = {find, read_block, progress, free_source};

@@ -6,6 +6,7 @@
 #include "cache/model/drop.h"
 #include "cache/model/folder.h"
 #include "cache/model/part.h"
+#include "cache/model/replicas.h"
 #include "cache/seal/assign.h"
 #include "cache/seal/set_aside.h"
 
@@ -287,6 +288,33 @@ int follow_board(struct cache *cache, struct membership *membership, int64_t rea
     return rc < 0 ? rc : send_request(&follower, error);
 }
 
+/* An upload that is still going on cannot have been committed. */
+static void stop_upload(struct cache *cache, struct unit *unit)
+{
+    unit->task.upload_cancelled = true;
+    if (!unit_claim(cache, unit))
+        return;
+    if (!unit->part.delivered && !unit->abandoned)
+        unit_abandon_upload(cache, unit);
+    unit_unclaim(cache, unit);
+}
+
+static bool may_drop_carried(struct cache *cache, struct unit *unit)
+{
+    if (!unit_is_part(unit) || unit_is_dirty(unit) || (unit->sending && unit->abandoned) ||
+        !replicas_carry_unit(cache, unit))
+        return false;
+    /* Whatever the archive has under the name must stay there. */
+    unit->base = (struct token){""};
+    return true;
+}
+
+static bool is_carried(struct cache *cache, const struct unit *unit)
+{
+    LOCK_SCOPE(&cache->lock);
+    return unit_is_part(unit) && replicas_carry_unit(cache, unit);
+}
+
 /* Reads the record first, because the part may have been committed without this node knowing. */
 static int wind_up_unit(struct cache *cache, struct membership *membership, struct unit *unit,
                         struct error *error)
@@ -300,9 +328,13 @@ static int wind_up_unit(struct cache *cache, struct membership *membership, stru
         }
         if (unit_is_dirty(unit))
             return UNIT_CHANGED;
+        if (unit_is_submitted(unit) && unit->task.busy && replicas_carry_unit(cache, unit))
+            stop_upload(cache, unit);
         submitted = unit_is_submitted(unit);
     }
     int rc = submitted ? merge_save(cache, unit->directory, unit->name, error) : 0;
+    if (rc == 0 && is_carried(cache, unit))
+        return drop_unit(cache, unit, may_drop_carried, NULL) < 0 ? UNIT_CHANGED : 0;
     return rc < 0 ? rc
                   : aside_own(cache, unit, "its job ended before all of its parts were archived",
                               error);

@@ -53,14 +53,15 @@ static bool lacks_tensor_files(const struct manifest *merged, const struct manif
 
 /* The same evidence as for one node's save, and beyond that what each rank had before. */
 static int weigh_evidence(struct cache *cache, const struct notice *save, struct manifest *merged,
-                          const struct inspection *inspection, struct error *error)
+                          GPtrArray *precedents, const struct inspection *inspection,
+                          struct error *error)
 {
-    g_autoptr(GPtrArray) precedents = NULL;
     bool peers;
     {
         LOCK_SCOPE(&cache->lock);
         peers = membership_sharing(cache, save->directory) != NULL;
-        precedents = evidence_precedents(cache, save->directory, save->series, save->name);
+        g_ptr_array_extend_and_steal(
+            precedents, evidence_precedents(cache, save->directory, save->series, save->name));
     }
     const struct manifest *usual = precedents->len > 0 ? precedents->pdata[0] : NULL;
     g_autofree char *empty = usual ? find_empty_rank(merged, usual) : NULL;
@@ -80,13 +81,9 @@ static int weigh_evidence(struct cache *cache, const struct notice *save, struct
     return 0;
 }
 
-static int judge(void *context, const struct notice *save, struct manifest *merged,
-                 const struct manifest *current, struct error *error)
+int lead_judge(struct cache *cache, const struct notice *save, struct manifest *merged,
+               const struct manifest *current, GPtrArray *precedents, struct error *error)
 {
-    struct cache *cache = context;
-    int rc = cache->peers->check_union(cache, merged, save->directory, error);
-    if (rc < 0)
-        return rc;
     g_autoptr(GHashTable) before = manifest_paths(current);
     g_autoptr(GArray) files = g_array_new(false, false, sizeof(struct save_file));
     g_autoptr(GPtrArray) members = g_ptr_array_new();
@@ -101,7 +98,7 @@ static int judge(void *context, const struct notice *save, struct manifest *merg
             g_ptr_array_add(members, entry->path);
     }
     g_array_sort(files, save_file_compare);
-    g_autofree char *layout = usual_layout(context, save);
+    g_autofree char *layout = usual_layout(cache, save);
     struct save whole = {.extent = EXTENT_NAMES,
                          .directory_fd = -1,
                          .members = members,
@@ -109,7 +106,7 @@ static int judge(void *context, const struct notice *save, struct manifest *merg
                          .file_count = files->len,
                          .previous_layout = layout};
     auto_inspection struct inspection inspection = {0};
-    rc = inspect_save(&whole, &inspection);
+    int rc = inspect_save(&whole, &inspection);
     if (rc < 0)
         return error_system(error, rc, "cannot inspect it");
     if (inspection.verdict >= VERDICT_UNFINISHED)
@@ -117,7 +114,16 @@ static int judge(void *context, const struct notice *save, struct manifest *merg
                          inspection.reason);
     merged->layout = g_strdup(inspection.layout);
     merged->marker = g_strdup(inspection.marker);
-    return weigh_evidence(context, save, merged, &inspection, error);
+    return weigh_evidence(cache, save, merged, precedents, &inspection, error);
+}
+
+static int judge(void *context, const struct notice *save, struct manifest *merged,
+                 const struct manifest *current, struct error *error)
+{
+    struct cache *cache = context;
+    g_autoptr(GPtrArray) precedents = manifest_array_new();
+    int rc = cache->peers->check_union(cache, merged, save->directory, error);
+    return rc < 0 ? rc : lead_judge(cache, save, merged, current, precedents, error);
 }
 
 static void log_rivals(const char *path, const struct record *record,
@@ -145,8 +151,7 @@ static bool is_gone_for_all(struct cache *cache, const struct notice *save)
 static void closed(void *context, const struct notice *save, const struct record *record)
 {
     struct cache *cache = context;
-    g_autofree char *path =
-        path_join(save->directory, save->covers->len ? save->covers->pdata[0] : save->name);
+    g_autofree char *path = notice_path(save);
     const struct manifest *current = record_find(record, MANIFEST_CURRENT);
     if (save->state == NOTICE_TORN && !is_gone_for_all(cache, save))
         state_report(cache, "%s cannot be committed: %s", path,

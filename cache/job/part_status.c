@@ -99,7 +99,8 @@ enum part_status part_status_of(struct cache *cache, const struct membership *me
     bool follows_renames = membership->roster && board->state == BOARD_RUNNING;
     bool is_expected = !membership->roster && !(unit && unit->base.text[0]) &&
                        g_hash_table_contains(membership->series_keys, notice->series_key);
-    if (is_expected || (!follows_renames && has_temporary(membership, notice)))
+    if (is_expected || membership_has_lost_part(membership, notice) ||
+        (!follows_renames && has_temporary(membership, notice)))
         return missing;
     /* Without a marker, wait the long quiet time before saying that this node has no part. */
     bool early = !notice->marked && !board->closing && age < state_long_quiet(cache);

@@ -24,6 +24,8 @@ static struct membership *add(struct cache *cache, const struct membership *mode
         .nodes = model->nodes,
         .names = text_array_copy(model->names),
         .roster = model->roster ? roster_ref(model->roster) : NULL,
+        .replicas = model->replicas,
+        .peer_bandwidth = model->peer_bandwidth,
         .discarded = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free),
         .series_keys = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL),
         .watched = g_hash_table_new_full(NULL, NULL, (GDestroyNotify)unit_unref, NULL),
@@ -88,6 +90,8 @@ static int load(void *context, const char *key, const char *value, struct error 
         return error_set(error, -EBADMSG, "its entry %s is damaged", key);
     json_to_strings(json_object_get(json, "names"), names);
     json_to_strings(json_object_get(json, "kins"), series_keys);
+    model.replicas = (unsigned)json_integer_value(json_object_get(json, "replicas"));
+    model.peer_bandwidth = (uint64_t)json_integer_value(json_object_get(json, "peer_bandwidth"));
     model.roster = roster_from_json(json_object_get(json, "peers"), model.rank);
     LOCK_SCOPE(&cache->lock);
     struct membership *membership = add(cache, &model);
@@ -108,6 +112,9 @@ int membership_begin(struct cache *cache, const struct membership *model, struct
         LOCK_SCOPE(&cache->jobs->lock);
         LOCK_SCOPE(&cache->lock);
         membership_remember(cache, add(cache, model));
+        FOR_EACH_VALUE (struct unit, unit, cache->units)
+            if (unit_is_part(unit) && token_equal(&unit->sealed->job, &model->job))
+                membership_note_change(cache, unit, false);
         pthread_cond_signal(&cache->jobs->wake);
     }
     int rc = persist_flush(cache, error);
@@ -127,6 +134,7 @@ bool memberships_end(struct cache *cache, const char *path)
     FOR_EACH (struct membership, membership, cache->memberships)
         if (path_within(membership->run, path)) {
             end(membership, "this node is joining another");
+            membership->left = true;
             gone = false;
         }
     return gone;
@@ -230,9 +238,20 @@ static void serve(struct cache *cache, struct membership *membership)
         end(membership, "nothing has been saved for a week");
 }
 
+/* A `join` that is under way may carry some of the job's saves over. */
+static bool may_wind_up(struct cache *cache, const struct membership *membership)
+{
+    LOCK_SCOPE(&cache->lock);
+    FOR_EACH (char, run, cache->jobs->joining)
+        if (path_within(membership->run, run))
+            return membership->left;
+    return true;
+}
+
 static void forget_membership(struct cache *cache, struct membership *membership)
 {
-    if (!follow_wind_up(cache, membership) || persist_flush(cache, NULL) < 0)
+    if (!may_wind_up(cache, membership) || !follow_wind_up(cache, membership) ||
+        persist_flush(cache, NULL) < 0)
         return;
     {
         LOCK_SCOPE(&cache->lock);

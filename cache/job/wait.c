@@ -2,12 +2,6 @@
 
 #include "base/path.h"
 
-static char *path_of(const struct notice *notice)
-{
-    return path_join(notice->directory,
-                     notice->covers->len ? notice->covers->pdata[0] : notice->name);
-}
-
 static const char *why_of(const struct notice *notice)
 {
     return notice->why ? notice->why : "waiting for the other nodes";
@@ -48,7 +42,7 @@ static void await_job(struct membership *membership, const char *path, enum goal
         await_flush(membership, goal, began, &own);
     if (membership->board)
         FOR_EACH (struct notice, notice, membership->board->notices) {
-            g_autofree char *save = path_of(notice);
+            g_autofree char *save = notice_path(notice);
             if (notice_has_round(notice) && path_overlaps(save, path) && !own.stalled)
                 own = (struct job_wait){why_of(notice), notice->stalled, 0};
         }
@@ -82,7 +76,7 @@ static json_t *describe_waiting(struct cache *cache, const struct membership *me
         FOR_EACH (struct notice, notice, membership->board->notices) {
             const struct unit *unit =
                 unit_find(cache, notice->directory, notice->name, notice_kind(notice));
-            g_autofree char *path = path_of(notice);
+            g_autofree char *path = notice_path(notice);
             if (notice_has_round(notice) && !(unit && unit_is_part(unit) && unit->awaited))
                 json_array_append_new(waiting,
                                       json_pack("{ss ss sb}", "path", path, "why", why_of(notice),

@@ -12,6 +12,7 @@
 #include "cache/mirror/task.h"
 #include "cache/model/drop.h"
 #include "cache/model/persist.h"
+#include "cache/model/replicas.h"
 #include "cache/model/series.h"
 #include "cache/model/space.h"
 #include "cache/policy/rules.h"
@@ -199,7 +200,23 @@ struct choice {
     bool coming; /* space may be freed soon, by an eviction or by a save that proves to be torn */
 };
 
-static void choose(struct cache *cache, const struct shortage *shortage, struct choice *choice)
+/* Replicas go before anything that would have to be uploaded, and displace only what would not. */
+static void weigh_replicas(struct cache *cache, const struct room_candidate *candidates,
+                           size_t count, struct shortage *shortage)
+{
+    uint64_t spare = 0;
+    for (size_t i = 0; i < count; i++)
+        spare += candidates[i].class <= ROOM_ARCHIVED && !candidates[i].stalled
+                     ? candidates[i].bytes
+                     : 0;
+    uint64_t wanted = MAX(shortage->bytes, shortage->urgent_bytes);
+    uint64_t freed = replicas_give_way(cache, lacking(wanted, spare));
+    shortage->bytes =
+        lacking(shortage->bytes, freed) + MIN(cache->replica_room, lacking(spare, wanted));
+    shortage->urgent_bytes = lacking(shortage->urgent_bytes, freed);
+}
+
+static void choose(struct cache *cache, struct shortage *shortage, struct choice *choice)
 {
     g_autoptr(GPtrArray) all = unit_select(cache, "");
     g_autoptr(GPtrArray) units = g_ptr_array_new();
@@ -212,6 +229,7 @@ static void choose(struct cache *cache, const struct shortage *shortage, struct 
         /* An eviction that has swapped in its stubs may still be freeing the old blocks. */
         choice->coming |= unit->task.busy && task_of(cache, unit) == TASK_EVICT;
     }
+    weigh_replicas(cache, candidates, units->len, shortage);
     policy_make_room(candidates, units->len, shortage);
 
     for (guint i = 0; i < units->len; i++) {
@@ -255,8 +273,10 @@ void room_make(struct cache *cache, bool urgent)
     if (urgent)
         aside_torn_overwrites(cache);
     uint64_t releases;
+    uint64_t replica_room;
     {
         LOCK_SCOPE(&cache->lock);
+        replica_room = cache->replica_room;
         releases = cache->releases;
     }
     struct shortage shortage = measure_shortage(cache, urgent);
@@ -264,7 +284,7 @@ void room_make(struct cache *cache, bool urgent)
     g_autoptr(GPtrArray) torn = unit_array_new();
     g_autoptr(GPtrArray) skipped = unit_array_new();
     struct choice choice = {unwanted, torn, skipped, false};
-    if (shortage.bytes + shortage.urgent_bytes + shortage.inodes > 0) {
+    if (shortage.bytes + shortage.urgent_bytes + shortage.inodes + replica_room > 0) {
         LOCK_SCOPE(&cache->lock);
         if (cache->releases == releases)
             choose(cache, &shortage, &choice);
@@ -276,4 +296,36 @@ void room_make(struct cache *cache, bool urgent)
         discard(cache, &choice);
     sweep_held(cache);
     ballast_lay(cache->disk);
+}
+
+/* With less than this free, a save has outgrown the reserve. */
+static uint64_t last_margin(const struct space *space)
+{
+    return MAX(space->reserve / 8, 2 * SPACE_WANTED_BYTES);
+}
+
+bool room_admit_replica(struct cache *cache, uint64_t bytes)
+{
+    uint64_t limit = cache->config->size_limit;
+    struct space space;
+    room_measure(cache, limit > 0, &space);
+    uint64_t too_little = lacking(bytes + space.reserve + last_margin(&space), space.free);
+    LOCK_SCOPE(&cache->lock);
+    cache->replica_room = MAX(too_little, limit ? lacking(space.used + bytes, limit) : 0);
+    cache->room_wanted |= cache->replica_room > 0;
+    return cache->replica_room == 0;
+}
+
+void room_watch_replicas(struct cache *cache)
+{
+    {
+        LOCK_SCOPE(&cache->lock);
+        if (replicas_all(cache)->len == 0)
+            return;
+    }
+    struct space space;
+    room_measure(cache, false, &space);
+    LOCK_SCOPE(&cache->lock);
+    if (space.free < last_margin(&space))
+        (void)replicas_give_way(cache, UINT64_MAX);
 }

@@ -9,6 +9,7 @@
 #include "cache/fetch/fetch.h"
 #include "cache/model/contents.h"
 #include "cache/model/persist.h"
+#include "cache/model/replicas.h"
 
 /* Moves the link to work/, since deleting a large file takes too long to do under the lock. */
 static bool take_if_unused(struct cache *cache, const struct token *content,
@@ -33,6 +34,10 @@ static bool take_if_unused(struct cache *cache, const struct token *content,
 
 void sweep_held(struct cache *cache)
 {
+    {
+        LOCK_SCOPE(&cache->lock);
+        replicas_sweep(cache);
+    }
     g_autoptr(GPtrArray) candidates = held_candidates(cache->disk);
     g_autoptr(GPtrArray) unsealed = g_ptr_array_new();
     FOR_EACH (struct token, content, candidates) {

@@ -1,6 +1,7 @@
 #include "cache/model/contents.h"
 
 #include "cache/disk/held.h"
+#include "cache/model/replicas.h"
 
 static void remove_holders(struct cache *cache, const struct unit *unit, const struct entry *entry)
 {
@@ -81,7 +82,7 @@ bool contents_are_sealed(struct cache *cache, const struct token *content, bool 
     FOR_EACH (struct holder, holder, holders)
         if (!holder->archived && (!saves_only || holder->manifest->kind != KIND_LOOSE))
             return true;
-    return false;
+    return replicas_keep(cache, content);
 }
 
 bool contents_were_synced(struct cache *cache, const struct token *content)

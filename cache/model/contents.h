@@ -18,7 +18,8 @@ void contents_update(struct cache *cache, struct unit *unit);
 const GPtrArray *contents_holders(struct cache *cache, const struct token *content);
 /* An object that has these bytes, a current one if there is any, or NULL. */
 const struct holder *contents_source(struct cache *cache, const struct token *content);
-/* Whether a generation that is sealed or being sent has it. With `saves_only`, not a loose file. */
+/* Whether a generation that is sealed, being sent or in a replica set has it. With `saves_only`,
+ * not a loose file. */
 bool contents_are_sealed(struct cache *cache, const struct token *content, bool saves_only);
 /* Whether it is known to have reached the disk: a save was sealed with it, or it was archived. */
 bool contents_were_synced(struct cache *cache, const struct token *content);

@@ -44,7 +44,7 @@ int drop_unit(struct cache *cache, struct unit *unit,
     }
     if (rc < 0)
         state_report(cache, "cannot drop %s: %s", path, g_strerror(-rc));
-    else
+    else if (why)
         log_info("dropped %s: %s", path, why);
     tree_delete(cache->disk, doomed);
     writeback_sweep(cache->disk);

@@ -16,10 +16,11 @@ void membership_remember(struct cache *cache, const struct membership *membershi
     FOR_EACH_VALUE (char, series_key, membership->series_keys)
         json_array_append_new(series_keys, json_string(series_key));
     json_auto_t *json = json_pack(
-        "{ss ss ss si si so so so*}", "run", membership->run, "id", membership->id, "job",
+        "{ss ss ss si si so so so* si sI}", "run", membership->run, "id", membership->id, "job",
         membership->job.text, "rank", (int)membership->rank, "nodes", (int)membership->nodes,
         "names", json_from_strings(membership->names), "kins", series_keys, "peers",
-        membership->roster ? roster_to_json(membership->roster) : NULL);
+        membership->roster ? roster_to_json(membership->roster) : NULL, "replicas",
+        (int)membership->replicas, "peer_bandwidth", (json_int_t)membership->peer_bandwidth);
     g_autofree char *key = membership_index_key(membership);
     g_autofree char *text = json_dumps(json, JSON_COMPACT);
     index_put(cache->index, key, text);
@@ -104,4 +105,25 @@ void membership_note_series_key(struct cache *cache, const struct unit *unit)
     struct membership *membership = unit_is_save(unit) ? membership_of(cache, unit) : NULL;
     if (membership && g_hash_table_add(membership->series_keys, part_series_key(unit)))
         membership_remember(cache, membership);
+}
+
+/* No series key starts with three slashes. */
+static char *lost_key(const char *directory, const char *name)
+{
+    return g_strconcat("///", directory, "//", name, NULL);
+}
+
+void membership_note_lost_part(struct cache *cache, const struct unit *unit)
+{
+    CHECK_LOCKED(cache);
+    struct membership *membership = membership_of(cache, unit);
+    if (membership &&
+        g_hash_table_add(membership->series_keys, lost_key(unit->directory, unit->name)))
+        membership_remember(cache, membership);
+}
+
+bool membership_has_lost_part(const struct membership *membership, const struct notice *save)
+{
+    g_autofree char *key = lost_key(save->directory, save->name);
+    return g_hash_table_contains(membership->series_keys, key);
 }

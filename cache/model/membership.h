@@ -23,13 +23,16 @@ struct membership {
     unsigned nodes;
     GPtrArray *names;      /* of the nodes; empty except on rank 0 */
     struct roster *roster; /* NULL unless the nodes are peers */
+    unsigned replicas;
+    uint64_t peer_bandwidth;
 
     GHashTable *series_keys; /* kept in the index: a set of the series keys of saves that this node
                                 had parts in */
     GHashTable *watched; /* references to the saves that have changed, until they are dealt with */
     struct board *board; /* as last read, or NULL */
     bool over;
-    bool peers_busy;       /* on rank 0: some peer has a save that the board does not show yet */
+    bool left;       /* a `join` has ended it, and so knows which of its saves are carried over */
+    bool peers_busy; /* on rank 0: some peer has a save that the board does not show yet */
     int64_t flushing_at;   /* when rank 0 was last known to be archiving the newest saves */
     uint64_t answers;      /* counts what this node has put in the archive for rank 0 */
     GHashTable *discarded; /* by a save's key, the id of its manifest or round that a peer changed
@@ -86,3 +89,6 @@ bool membership_is_busy(const struct cache *cache, const struct membership *memb
 void membership_note_change(struct cache *cache, struct unit *unit, bool written);
 /* Notes that this node takes part in saves like this one, so that it never says it has no part. */
 void membership_note_series_key(struct cache *cache, const struct unit *unit);
+/* Notes that this node had a part of this very save, and so can never say that it has none. */
+void membership_note_lost_part(struct cache *cache, const struct unit *unit);
+bool membership_has_lost_part(const struct membership *membership, const struct notice *save);

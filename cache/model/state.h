@@ -20,6 +20,7 @@
 #define UNIT_CHANGED (-EAGAIN)
 
 struct cache;
+struct block_request;
 
 /* What peers/ does for the rooms before it. The functions are not called locked. */
 struct peer_hooks {
@@ -32,6 +33,10 @@ struct peer_hooks {
     bool (*catch_up)(struct cache *cache, const char *run);
     /* Called before a record that was just read is merged into the tree. */
     void (*absorb)(struct cache *cache, const struct record *record);
+    /* Tries to read a block of an archived file from a peer. Returns whether it is written and has
+     * passed its checksum. `directory` and `name` are those of the file's record. */
+    bool (*fetch)(struct cache *cache, const char *directory, const char *name,
+                  const struct entry *entry, const struct block_request *request);
 };
 
 struct cache {
@@ -60,6 +65,8 @@ struct cache {
     atomic_bool archive_checked;    /* its format is known to be ours, so it may be written */
     atomic_bool ignores_conditions; /* of writes, so only one node at a time may write to it */
 
+    _Atomic uint64_t swarm_bytes; /* of archived files, received from peers */
+
     /* One thread at a time writes the index. */
     pthread_mutex_t flush_lock;
 
@@ -85,7 +92,8 @@ struct cache {
     GHashTable *links;        /* by path */
     GPtrArray *pending_links; /* links not yet attached to their checkpoints */
     GPtrArray *memberships;   /* changed only with the jobs' lock held too */
-    GTree *dropped;           /* by path; see dropped.h */
+    struct replicas *replicas;
+    GTree *dropped; /* by path; see dropped.h */
     uint64_t dropped_count;
     int64_t last_order;
     uint64_t syncs; /* counts finished tasks, to tell which ones a listing has seen */
@@ -95,6 +103,7 @@ struct cache {
     bool room_wanted;
     bool room_urgent; /* a reader has found the disk full */
     bool room_coming; /* the last pass that was urgent left work under way that will free some */
+    uint64_t replica_room; /* bytes that a partner's part needs, and that are not free */
     uint64_t passes_begun;
     uint64_t passes_done;
     uint64_t releases; /* counts evictions and drops, to tell whether a measure of space is stale */

@@ -34,14 +34,9 @@ struct unit *unit_find(struct cache *cache, const char *directory, const char *n
     return g_hash_table_lookup(cache->units, key);
 }
 
-struct unit *unit_get(struct cache *cache, const char *directory, const char *name,
-                      enum manifest_kind kind)
+struct unit *unit_new(const char *directory, const char *name, enum manifest_kind kind)
 {
-    CHECK_LOCKED(cache);
-    struct unit *unit = unit_find(cache, directory, name, kind);
-    if (unit)
-        return unit;
-    unit = g_atomic_rc_box_new0(struct unit);
+    struct unit *unit = g_atomic_rc_box_new0(struct unit);
     unit->key = unit_key(directory, name, kind);
     unit->directory = g_strdup(directory);
     unit->name = g_strconcat(name, name_suffix(kind), NULL);
@@ -49,6 +44,17 @@ struct unit *unit_get(struct cache *cache, const char *directory, const char *na
     unit->step = -1;
     unit->members = g_ptr_array_new_with_free_func(g_free);
     unit->indexed = manifest_array_new();
+    return unit;
+}
+
+struct unit *unit_get(struct cache *cache, const char *directory, const char *name,
+                      enum manifest_kind kind)
+{
+    CHECK_LOCKED(cache);
+    struct unit *unit = unit_find(cache, directory, name, kind);
+    if (unit)
+        return unit;
+    unit = unit_new(directory, name, kind);
     g_hash_table_insert(cache->units, unit->key, unit);
     g_hash_table_add(cache->units_to_schedule, unit);
     return unit;

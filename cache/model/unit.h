@@ -166,7 +166,8 @@ struct unit *unit_of_record(struct cache *cache, const struct record *record, bo
 /* Drops it from the cache and the index. */
 void unit_forget(struct cache *cache, struct unit *unit);
 
-/* These need no lock. */
+/* These need no lock. A new unit is not in the cache. */
+struct unit *unit_new(const char *directory, const char *name, enum manifest_kind kind);
 struct unit *unit_ref(struct unit *unit);
 void unit_unref(struct unit *unit);
 GPtrArray *unit_array_new(void);

@@ -9,6 +9,7 @@
 #include "cache/peers/coordinator.h"
 #include "cache/peers/describe.h"
 #include "cache/peers/remote.h"
+#include "cache/peers/swarm.h"
 #include "peer/registry.h"
 
 /* A file's mtime comes from a clock that lags by up to this. */
@@ -228,8 +229,7 @@ static enum sight view(void *context, const char *directory, const char *inside,
     return unit && unit_is_whole(unit) && was_absorbed(unit, inside) ? SIGHT_GONE : SIGHT_UNKNOWN;
 }
 
-/* Whether some node has yet to make a change to `path`. */
-static bool is_changing(struct shared_run *run, const char *path)
+bool commits_is_changing(struct shared_run *run, const char *path)
 {
     LOCK_SCOPE(&run->lock);
     for (const GList *at = run->log.changes.head; at; at = at->next) {
@@ -260,7 +260,7 @@ static int check_union(struct cache *cache, const struct manifest *merged, const
         if (strchr(entry->path, '/') || !run->coordinator->registry)
             continue;
         g_autofree char *path = path_join(directory, entry->path);
-        if (!recovering && is_changing(run, path))
+        if (!recovering && commits_is_changing(run, path))
             return error_set(error, -EAGAIN, "some node has yet to hear of a change to %s", path);
         g_autoptr(GPtrArray) items = registry_select(run->coordinator->registry, path);
         FOR_EACH (struct registry_item, item, items) {
@@ -288,4 +288,5 @@ static bool catch_up(struct cache *cache, const char *path)
     return contact_ask(run, json_pack("{ss}", "verb", "sync"), &reply, NULL) == 0;
 }
 
-const struct peer_hooks peer_hooks = {&peer_source, view, check_union, catch_up, absorb_landed};
+const struct peer_hooks peer_hooks = {&peer_source, view,          check_union,
+                                      catch_up,     absorb_landed, swarm_fetch};

@@ -12,3 +12,5 @@ void commits_sweep(struct shared_run *run);
  * all its committed files, so that other nodes may discard theirs, and sets `*round` to the round
  * that committed them. It is true outside a save, and false in one that has never committed. */
 bool commits_absorb(struct edit *edit, const char *path, struct token *round);
+/* Whether some node has yet to make a change to `path`. */
+bool commits_is_changing(struct shared_run *run, const char *path);

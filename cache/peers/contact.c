@@ -3,6 +3,7 @@
 #include "base/path.h"
 #include "cache/peers/coordinator.h"
 #include "cache/peers/remote.h"
+#include "cache/peers/replication.h"
 
 #define FIRST_PAUSE (2 * MILLISECOND)
 #define LONGEST_PAUSE (200 * MILLISECOND)
@@ -184,6 +185,14 @@ int contact_insist(struct shared_run *run, const json_t *request, json_t **reply
     return rc;
 }
 
+char *contact_trouble(struct shared_run *run)
+{
+    if (run->rank == 0)
+        return coordinator_trouble(run);
+    LOCK_SCOPE(&run->lock);
+    return g_strdup(run->contact.trouble);
+}
+
 void contact_fall_behind(struct shared_run *run)
 {
     LOCK_SCOPE(&run->lock);
@@ -211,17 +220,21 @@ void *contact_listen(void *context)
     int64_t board = 0;
     for (unsigned failures = 0; !run->stopping;) {
         json_auto_t *reply = NULL;
-        int rc = !run->admitted
-                     ? -EBUSY
-                     : contact_ask(
-                           run, json_pack("{ss sI}", "verb", "listen", "board", (json_int_t)board),
-                           &reply, NULL);
+        int rc =
+            !run->admitted
+                ? -EBUSY
+                : contact_ask(run,
+                              json_pack("{ss sI sI}", "verb", "listen", "board", (json_int_t)board,
+                                        "plan", (json_int_t)replication_serial(run)),
+                              &reply, NULL);
         /* Rank 0 stops listening when the job ends. */
         if ((rc == PEER_UNREACHABLE && failures == 0) ||
             (rc == 0 && peer_number(reply, "board") != board))
             run_look_at_board(run);
         if (rc == 0 && json_is_true(json_object_get(reply, "flushing")))
             hurry(run);
+        if (rc == 0)
+            replication_hear(run, json_object_get(reply, "plan"));
         board = rc == 0 ? peer_number(reply, "board") : board;
         failures = rc < 0 ? failures + 1 : 0;
         LOCK_SCOPE(&run->lock);

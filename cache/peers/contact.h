@@ -21,6 +21,10 @@ bool contact_should_try(struct shared_run *run, struct attempts *attempts, int *
 /* contact_ask(), for as long as that. `request` is borrowed. */
 int contact_insist(struct shared_run *run, const json_t *request, json_t **reply);
 
+/* For people: which node is out of touch, or NULL. The caller frees it. It does not block, and may
+ * be called locked. */
+char *contact_trouble(struct shared_run *run);
+
 /* Call before going on without rank 0. Returns once rank 0 can no longer count on this node. */
 void contact_fall_behind(struct shared_run *run);
 /* The thread that waits for news, and so renews the lease, until the run is stopping. */

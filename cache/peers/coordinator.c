@@ -3,6 +3,7 @@
 
 #include "base/path.h"
 #include "cache/peers/commits.h"
+#include "cache/peers/replication.h"
 #include "peer/registry.h"
 
 /* Changes are announced once they pause, so that removing a tree takes few messages. */
@@ -160,20 +161,31 @@ static int answer_sync(struct question *question)
     return 0;
 }
 
-static int answer_listen(struct question *question)
+/* Returns whether the plan for replicas is among the news. */
+static bool await_news(struct question *question)
 {
     struct shared_run *run = question->run;
     struct coordinator *coordinator = run->coordinator;
     int64_t board = peer_number(question->request, "board");
+    int64_t plan = peer_number(question->request, "plan");
     int64_t until = clock_steady() + LISTEN_TIME;
     LOCK_SCOPE(&run->lock);
     bool flushing = coordinator->flushing;
     for (int64_t left;
          (flushing || !coordinator->flushing) && question->position >= coordinator->announced &&
-         board == coordinator->board && !run->stopping && (left = until - clock_steady()) > 0;)
+         board == coordinator->board && (plan == coordinator->plan || !coordinator->plan) &&
+         !run->stopping && (left = until - clock_steady()) > 0;)
         clock_wait(&coordinator->news, &run->lock, left);
     json_object_set_new(question->reply, "board", json_integer(coordinator->board));
     json_object_set_new(question->reply, "flushing", json_boolean(coordinator->flushing));
+    return coordinator->plan && plan != coordinator->plan;
+}
+
+static int answer_listen(struct question *question)
+{
+    if (await_news(question))
+        json_object_set_new(question->reply, "plan",
+                            replication_plan(question->run, question->rank));
     return 0;
 }
 
@@ -232,9 +244,11 @@ static const struct verb {
     int (*answer)(struct question *question);
     bool needs_contact; /* it is refused if the node's last contact was long ago */
 } verbs[] = {
-    {"look", answer_look, false},    {"list", answer_list, false},    {"make", answer_make, true},
-    {"change", answer_change, true}, {"report", answer_report, true}, {"sync", answer_sync, false},
-    {"listen", answer_listen, true}, {"probe", answer_probe, false},
+    {"look", answer_look, false},      {"list", answer_list, false},
+    {"make", answer_make, true},       {"change", answer_change, true},
+    {"report", answer_report, true},   {"sync", answer_sync, false},
+    {"listen", answer_listen, true},   {"probe", answer_probe, false},
+    {"state", answer_statement, true}, {"safety", answer_safety, false},
 };
 
 static const struct verb *find_verb(const json_t *request)

@@ -23,6 +23,7 @@ struct coordinator {
     int64_t announced_at;
     int64_t changed_at;
     int64_t board; /* its sequence */
+    int64_t plan;  /* the serial of the plan for replicas, or 0 */
     bool flushing;
     char *refusal; /* why the job cannot start, or NULL */
 

@@ -1,6 +1,7 @@
 #include "cache/peers/run.h"
 
 #include "base/path.h"
+#include "cache/peers/replication.h"
 #include "formats/pointer.h"
 
 /* What is forgotten is asked again. */
@@ -33,6 +34,7 @@ struct shared_run *run_new(struct cache *cache, const struct membership *members
     pthread_mutex_init(&run->reporting, NULL);
     pthread_mutex_init(&run->lock, NULL);
     pthread_cond_init(&run->wake, NULL);
+    run->replication = replication_new(run, membership);
     return run;
 }
 
@@ -52,6 +54,7 @@ static void run_clear(void *item)
     g_tree_unref(run->written);
     g_tree_unref(run->known);
     change_log_close(&run->log);
+    replication_free(run->replication);
     g_free(run->coordinator);
     peer_client_free(run->client);
     roster_unref(run->roster);

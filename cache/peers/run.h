@@ -62,6 +62,8 @@ struct shared_run {
     unsigned rank;
     struct peer_client *client;
     struct coordinator *coordinator; /* rank 0 only */
+    struct replication *replication; /* NULL if the job keeps no replicas */
+    struct swarm *swarm;
 
     atomic_bool admitted; /* rank 0 has been able to reach this node */
     atomic_bool stopping;
@@ -89,7 +91,8 @@ struct shared_runs {
     atomic_uint joining;  /* how many `join` commands are running */
     pthread_mutex_t lock; /* guards the rest; taken after the cache's lock */
     pthread_cond_t wake;
-    GPtrArray *all;      /* references */
+    GPtrArray *all; /* references */
+    GPtrArray *swarms;
     GPtrArray *services; /* see service.c */
 };
 

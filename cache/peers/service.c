@@ -10,7 +10,9 @@
 #include "cache/peers/coordinator.h"
 #include "cache/peers/copies.h"
 #include "cache/peers/remote.h"
+#include "cache/peers/replication.h"
 #include "cache/peers/report.h"
+#include "cache/peers/swarm.h"
 #include "peer/address.h"
 
 #define TICK (20 * MILLISECOND)
@@ -26,6 +28,8 @@ struct service {
     struct peer_server *server;
     GThread *listening;
     GThread *reporting;
+    GThread *replicating;
+    GThread *fetching;
     int64_t tidied_at;
     bool troubled;
 };
@@ -36,6 +40,7 @@ struct shared_runs *shared_runs_new(void)
     pthread_mutex_init(&runs->lock, NULL);
     pthread_cond_init(&runs->wake, NULL);
     runs->all = g_ptr_array_new();
+    runs->swarms = g_ptr_array_new();
     runs->services = g_ptr_array_new();
     return runs;
 }
@@ -48,6 +53,12 @@ static json_t *serve(void *context, unsigned rank, json_t *request, struct peer_
     int rc = g_strcmp0(verb, "ping") == 0 ? 0 : -EPROTO;
     if (g_strcmp0(verb, "read") == 0 && (rc = remote_serve(run, request, stream)) == 0)
         return NULL;
+    if (g_strcmp0(verb, "replica") == 0 && (rc = replication_serve(run, request, stream)) == 0)
+        return NULL;
+    if (g_strcmp0(verb, "part") == 0)
+        return replication_serve_part(run, request);
+    if (g_strcmp0(verb, "home") == 0 || g_strcmp0(verb, "block") == 0)
+        return swarm_serve(run->swarm, rank, request, stream);
     if (rc == -EPROTO && run->rank == 0 && rank > 0)
         return coordinator_answer(run, rank, request);
     return json_pack("{si}", "error", -rc);
@@ -62,6 +73,7 @@ static struct service *service_new(struct shared_run *run, int listener, bool re
 {
     if (run->rank == 0)
         coordinator_start(run, resumed);
+    (void)swarm_join(run->cache, run->path, "", run->roster, -1, &run->swarm, NULL);
     run->admitted = resumed || run->rank == 0;
     /* The last daemon may have held a lease. */
     run->contact.leased_until = resumed && run->rank > 0 ? clock_steady() + LEASE : 0;
@@ -109,6 +121,7 @@ static void service_free(struct service *service, bool over)
             pthread_cond_broadcast(&run->coordinator->news);
     }
     peer_server_stop(service->server);
+    swarm_leave(g_steal_pointer(&run->swarm));
     {
         LOCK_SCOPE(&runs->lock);
         runs->count -= g_ptr_array_remove(runs->all, run);
@@ -116,6 +129,8 @@ static void service_free(struct service *service, bool over)
     }
     g_clear_pointer(&service->listening, g_thread_join);
     g_clear_pointer(&service->reporting, g_thread_join);
+    g_clear_pointer(&service->replicating, g_thread_join);
+    g_clear_pointer(&service->fetching, g_thread_join);
     if (run->coordinator)
         coordinator_stop(run);
     remote_expire(run, 0);
@@ -131,6 +146,8 @@ void shared_runs_free(struct cache *cache)
     struct shared_runs *runs = cache->shared_runs;
     while (runs->services->len > 0)
         service_free(runs->services->pdata[0], false);
+    swarm_leave_readers(cache, "");
+    g_ptr_array_unref(runs->swarms);
     g_ptr_array_unref(runs->all);
     g_ptr_array_unref(runs->services);
     g_free(runs);
@@ -181,18 +198,9 @@ static int64_t read_board(const struct shared_run *run, bool *short_of_room)
     return -1;
 }
 
-/* The caller frees it. */
-static char *find_trouble(struct shared_run *run)
-{
-    if (run->rank == 0)
-        return coordinator_trouble(run);
-    LOCK_SCOPE(&run->lock);
-    return g_strdup(run->contact.trouble);
-}
-
 static void log_trouble(struct service *service)
 {
-    g_autofree char *trouble = find_trouble(service->run);
+    g_autofree char *trouble = contact_trouble(service->run);
     if (service->run->cache->shared_runs->joining > 0 || service->troubled == (trouble != NULL))
         return;
     service->troubled = trouble != NULL;
@@ -232,6 +240,10 @@ static void tend(struct service *service)
         service->reporting = g_thread_new("ckptfs-report", report_run, run);
     if (run->rank > 0 && !service->listening)
         service->listening = g_thread_new("ckptfs-listen", contact_listen, run);
+    if (run->replication && !service->replicating) {
+        service->replicating = g_thread_new("ckptfs-replicas", replication_run, run);
+        service->fetching = g_thread_new("ckptfs-pull", replication_fetch, run);
+    }
     if (run->rank == 0)
         coordinator_tick(run, board);
     if (clock_steady() - service->tidied_at > SECOND)
@@ -335,11 +347,13 @@ json_t *service_describe(struct cache *cache, const struct membership *membershi
     if (!run)
         return json_pack("{ss ss}", "address", address, "trouble",
                          "this node lost its place among the peers; join again");
-    g_autofree char *trouble = find_trouble(run);
+    g_autofree char *trouble = contact_trouble(run);
+    json_t *replicas = replication_describe(run);
     LOCK_SCOPE(&run->lock);
-    return json_pack("{ss ss? si sI sI sI}", "address", address, "trouble", trouble, "unreported",
-                     g_tree_nnodes(run->written), "requests_sent", (json_int_t)run->requests_sent,
-                     "requests_served", (json_int_t)run->requests_served, "received_bytes",
+    return json_pack("{so ss ss? si sI sI sI}", "replicas", replicas, "address", address, "trouble",
+                     trouble, "unreported", g_tree_nnodes(run->written), "requests_sent",
+                     (json_int_t)run->requests_sent, "requests_served",
+                     (json_int_t)run->requests_served, "received_bytes",
                      (json_int_t)peer_client_received(run->client));
 }
 

@@ -27,7 +27,7 @@ int service_start(struct cache *cache, const char *path, int listener, struct er
 int service_check_contact(struct cache *cache, const char *path, struct error *error);
 
 /* Locked. For `status`: {address, trouble, unreported, requests_sent, requests_served,
- * received_bytes}, or NULL unless the nodes are peers. */
+ * received_bytes, replicas}, or NULL unless the nodes are peers. */
 json_t *service_describe(struct cache *cache, const struct membership *membership);
 /* Tries to reach every other node of the shared runs around `path`. Returns an array of {run, rank,
  * node, address, why}, where `why` is null for a node that answered. */

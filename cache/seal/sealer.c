@@ -16,6 +16,7 @@
 #include "cache/model/members.h"
 #include "cache/model/membership.h"
 #include "cache/model/persist.h"
+#include "cache/model/replicas.h"
 #include "cache/model/series.h"
 #include "cache/seal/assign.h"
 #include "cache/seal/damage.h"
@@ -346,7 +347,8 @@ static bool has_orphan(const struct draft *draft)
 {
     LOCK_SCOPE(&draft->cache->lock);
     FOR_EACH_VALUE (struct entry, stub, draft->marks.stubs)
-        if (!contents_source(draft->cache, &stub->content) && !part_leaves_out(draft, stub))
+        if (!contents_source(draft->cache, &stub->content) &&
+            !replicas_checksums(draft->cache, &stub->content) && !part_leaves_out(draft, stub))
             return true;
     return false;
 }

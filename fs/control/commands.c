@@ -21,6 +21,7 @@ static const struct control_command commands[] = {
     {"status", control_status, true, R_OK},
     {"wait", cache_wait, false, R_OK},
     {"wait-archived", cache_wait_archived, false, R_OK | W_OK},
+    {"wait-replicated", cache_wait_replicated, false, R_OK | W_OK},
     {"latest", cache_latest, false, R_OK | W_OK},
     {"join", cache_join, false, R_OK | W_OK},
     {"probe-peers", cache_probe_peers, true, 0},

@@ -58,6 +58,14 @@ groups:
           summary: "For over three hours, only {{ $labels.instance }} has had some work"
           description: "`ckptfs wait PATH --archived` archives the newest checkpoints."
 
+      - alert: CkptfsNotReplicated
+        expr: ckptfs_unreplicated_age_seconds > 15 * 60 and ckptfs_replicas > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A save on {{ $labels.instance }} has had no replica for over 15 minutes"
+          description: "`ckptfs status` names the partner that it waits for, and why."
+
       - alert: CkptfsErrors
         expr: increase(ckptfs_errors_total[15m]) > 0
         labels: {severity: warning}

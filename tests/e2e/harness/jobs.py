@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from harness.checkpoints import DEFAULT_SIZE, Files, noise, write_files
-from harness.node import Node, Result
+from harness.node import Node, Result, flags
 from harness.system import eventually
 
 T = TypeVar("T")
@@ -29,13 +29,21 @@ def peer_flags(node: Node, timeout: int = 60) -> list[object]:
     return ["--peers", "--peer-address", node.peer_address, "--timeout", timeout]
 
 
-def join(nodes: Sequence[Node], job: str = "job", peers: bool = False) -> str | None:
-    """The name of the checkpoint that all of them print."""
+def join(
+    nodes: Sequence[Node],
+    job: str = "job",
+    peers: bool = False,
+    said: list[str] | None = None,
+    **options: object,
+) -> str | None:
+    """The name of the checkpoint that all of them print. `said` gets their warnings."""
 
     def chosen(rank: int) -> str | None:
-        flags = peer_flags(nodes[rank]) if peers else []
-        result = join_as(nodes[rank], rank, len(nodes), *flags, job=job)
+        words = [*peer_flags(nodes[rank]), *flags(options)] if peers else []
+        result = join_as(nodes[rank], rank, len(nodes), *words, job=job)
         assert result.returncode == 0, f"rank {rank}: {result.stderr}"
+        if said is not None:
+            said += result.stderr.splitlines()
         path = result.stdout.removesuffix("\n")
         return str(Path(path).relative_to(nodes[rank] / "run")) if path else None
 
@@ -102,6 +110,10 @@ def save_settled(nodes: Sequence[Node], steps: Iterable[int]) -> dict[int, Files
         saved[step] = save_dcp(nodes, step)
         settle(nodes)
     return saved
+
+
+def replicate(node: Node, timeout: float = 60, check: bool = True) -> Result:
+    return node.do("wait", "run", "--replicated", "--timeout", timeout, check=check)
 
 
 def awaited(node: Node) -> str:
