@@ -43,7 +43,7 @@ def join(
         result = join_as(nodes[rank], rank, len(nodes), *words, job=job)
         assert result.returncode == 0, f"rank {rank}: {result.stderr}"
         if said is not None:
-            said += result.stderr.splitlines()
+            said.extend(result.stderr.splitlines())
         path = result.stdout.removesuffix("\n")
         return str(Path(path).relative_to(nodes[rank] / "run")) if path else None
 

@@ -3,10 +3,12 @@
 import os
 import shutil
 import signal
+from contextlib import closing
 
 import pytest
 
 from harness.checkpoints import noise, read_files, torch_bytes, write_files
+from harness.crashes import LoopDisk
 from harness.jobs import (
     dcp_parts,
     join,
@@ -20,7 +22,7 @@ from harness.jobs import (
     together,
 )
 from harness.scenes import listing
-from harness.system import KIB, MIB, eventually
+from harness.system import KIB, MIB, eventually, throughout
 
 RARELY = {"mirror_every": 100}
 # No upload of a part ends within a test.
@@ -356,26 +358,33 @@ def test_a_partner_without_room_says_so(new_node):
     assert nodes[0].row("run/step-1")["safety"] == "disk"
 
 
+@pytest.fixture
+def small_disk(scratch):
+    with closing(LoopDisk(scratch, "140M")) as disk:
+        yield disk.path
+
+
 @pytest.mark.root
-@pytest.mark.parametrize("size", [20 * MIB, 70 * MIB], ids=["as-before", "larger"])
-def test_replicas_give_way_to_a_save(new_node, small_disk, size):
+@pytest.mark.parametrize(("free", "size"), [(20, 30), (30, 40)], ids=["ahead", "as-it-grows"])
+def test_replicas_give_way_to_a_save(small_disk, new_node, free, size):
     nodes = [new_node(), new_node()]
-    small_disk(nodes[1], 160 * MIB)
-    join([node.mount(keep=4, **RARELY) for node in nodes], peers=True)
-    save_parts(nodes, "step-1", [*dcp_parts(2, 1, 20 * MIB)])
+    nodes[1].cache = small_disk / "cache"
+    join([node.mount(**RARELY) for node in nodes], peers=True)
+    save_dcp(nodes, 1, size=20 * MIB)
     replicate(nodes[0])
-    assert replica_bytes(nodes[1]) >= 20 * MIB
-    # It stands for others' use of the disk, and leaves less than the next save needs.
-    free = nodes[1].status()["space"]["free_bytes"]
-    (nodes[1].cache / "filler").write_bytes(bytes(free - size + 2 * MIB))
-    if size == 20 * MIB:
-        eventually(lambda: replica_bytes(nodes[1]) == 0)
+    (small_disk / "other").write_bytes(bytes(shutil.disk_usage(small_disk).free - free * MIB))
+    # The reserve is a quarter more than the last save.
+    if free < 25:
+        eventually(lambda: shutil.disk_usage(small_disk).free > size * MIB)
+    else:
+        throughout(lambda: replica_bytes(nodes[1]) >= 20 * MIB, 1)
     (nodes[1] / "run/step-2").mkdir()
     with (nodes[1] / "run/step-2/__1_0.distcp").open("wb", buffering=0) as file:
-        for piece in range(size // MIB):
+        for piece in range(size):
             file.write(noise(MIB, piece))
-            eventually(lambda: shutil.disk_usage(nodes[1].cache).free > 2 * MIB, timeout=10)
+            eventually(lambda: shutil.disk_usage(small_disk).free > 2 * MIB, timeout=10)
     assert "space is short" in nodes[1].log()
+    eventually(lambda: nodes[0].row("run/step-1")["safety"] == "disk")
     abandon(nodes)
 
 
