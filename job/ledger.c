@@ -23,6 +23,7 @@ struct candidate {
     /* Counted at each step. */
     unsigned offers;
     uint64_t next_signature;
+    int64_t saved_at;
     bool unsealed;
     bool writing;
     bool due;
@@ -141,6 +142,7 @@ static void count_offer(struct ledger *ledger, unsigned rank, const struct offer
         candidate->save = notice_copy(offer->save);
     }
     candidate->unsealed |= !offer->fingerprint.text[0];
+    candidate->saved_at = MAX(candidate->saved_at, offer->saved_at);
     candidate->writing |= offer->writing;
     candidate->due |= offer->save->state == NOTICE_DUE;
     if (offer->fingerprint.text[0])
@@ -190,6 +192,7 @@ static void count(struct ledger *ledger)
     FOR_EACH_VALUE (struct candidate, candidate, ledger->candidates) {
         candidate->offers = 0;
         candidate->next_signature = 0;
+        candidate->saved_at = 0;
         candidate->unsealed = candidate->writing = candidate->due = false;
     }
     FOR_EACH (struct tracked, tracked, ledger->sets) {
@@ -235,7 +238,7 @@ static void declare(struct ledger *ledger, struct candidate *candidate, int64_t 
         const struct offer *offer = find_offer(ledger->statements[rank], candidate->save);
         model.parts += offer || rank == 0;
         if (offer && !offer->part) {
-            put_off(candidate, g_strdup("some of its files are only in the archive"), now);
+            put_off(candidate, g_strdup_printf("rank %u has sent no list of its files", rank), now);
             return;
         }
         by_rank[rank] = offer ? offer->part : NULL;
@@ -279,8 +282,8 @@ static gboolean consider(void *key G_GNUC_UNUSED, void *value, void *context)
         candidate->asked = 0;
         put_off(candidate, NULL, now);
     }
-    candidate->archived =
-        ledger->host.is_archived(ledger->host.context, candidate->save, -1, candidate->due);
+    candidate->archived = ledger->host.is_archived(ledger->host.context, candidate->save,
+                                                   candidate->saved_at, candidate->due);
     bool wanted = candidate->offers > 0 && !candidate->archived && !candidate->unsealed &&
                   !candidate->declared && (candidate->due || !is_passed(ledger, candidate->save));
     if (!wanted) {

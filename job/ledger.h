@@ -17,8 +17,8 @@ struct ledger_host {
      * the reason, or -EAGAIN. `age` is the time since the parts last changed. */
     int (*judge)(void *context, const struct notice *save, struct manifest *const *by_rank,
                  int64_t age, struct manifest **merged, struct error *error);
-    /* Whether the archive has the save as it was at `saved_at`, or with a negative one, as it is
-     * now. For a save that is not `due`, a later one of its series will do. */
+    /* Whether the archive has the save as it was at `saved_at`. For a save that is not `due`, a
+     * later one of its series will do. */
     bool (*is_archived)(void *context, const struct notice *save, int64_t saved_at, bool due);
     /* Whether a save that no node offers any more was removed on purpose. */
     bool (*was_removed)(void *context, const struct replica_set *set);

@@ -58,8 +58,8 @@ void statement_free(struct statement *statement)
 
 void statement_add_offer(struct statement *statement, const struct offer *offer)
 {
-    struct offer copy = {notice_copy(offer->save), offer->fingerprint, offer->writing,
-                         optional_ref(offer->part)};
+    struct offer copy = {notice_copy(offer->save), offer->fingerprint, offer->saved_at,
+                         offer->writing, optional_ref(offer->part)};
     g_ptr_array_add(statement->offers, g_memdup2(&copy, sizeof copy));
 }
 
@@ -75,10 +75,10 @@ json_t *statement_to_json(const struct statement *statement)
     json_t *offers = json_array();
     json_t *holdings = json_array();
     FOR_EACH (struct offer, offer, statement->offers)
-        json_array_append_new(offers,
-                              json_pack("{so ss sb so*}", "save", notice_to_json(offer->save),
-                                        "fingerprint", offer->fingerprint.text, "writing",
-                                        offer->writing, "part", optional_json(offer->part)));
+        json_array_append_new(
+            offers, json_pack("{so sI ss sb so*}", "save", notice_to_json(offer->save), "saved_at",
+                              (json_int_t)offer->saved_at, "fingerprint", offer->fingerprint.text,
+                              "writing", offer->writing, "part", optional_json(offer->part)));
     FOR_EACH (struct holding, holding, statement->holdings)
         json_array_append_new(holdings,
                               json_pack("{so si sb so*}", "set", replica_set_to_json(holding->set),
@@ -94,6 +94,7 @@ static void read_offer(struct statement *statement, json_t *json, const char *ru
 {
     auto_manifest struct manifest *part = part_from_json(json_object_get(json, "part"));
     struct offer offer = {.save = notice_from_json(json_object_get(json, "save"), run),
+                          .saved_at = number_field(json, "saved_at"),
                           .writing = json_is_true(json_object_get(json, "writing")),
                           .part = part};
     token_parse(text_field(json, "fingerprint"), &offer.fingerprint);

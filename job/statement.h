@@ -9,8 +9,9 @@
 struct offer {
     struct notice *save;      /* NOTICE_DUE if it is due */
     struct token fingerprint; /* empty unless the part is sealed and in the tree */
+    int64_t saved_at;         /* as part_written_at() */
     bool writing;             /* it will soon be sealed, or torn */
-    struct manifest *part;    /* only if the plan asked for it, and its bytes are on the node */
+    struct manifest *part;    /* only if the plan asked for it */
 };
 
 /* A part of a set that is whole and durable on the node. */

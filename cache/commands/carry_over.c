@@ -4,7 +4,6 @@
 
 #include "base/log.h"
 #include "base/path.h"
-#include "cache/disk/tree.h"
 #include "cache/model/install.h"
 #include "cache/model/links.h"
 #include "cache/model/members.h"
@@ -113,18 +112,6 @@ static struct manifest *merge_parts(struct cache *cache, const struct roll_call 
     return g_steal_pointer(&part);
 }
 
-/* Locked, and with the tree locked exclusively. The archive's generation of the name gives way, as
- * if the job had removed it before saving again. */
-static int clear_name(struct cache *cache, struct unit *unit, unsigned rank, GPtrArray *doomed)
-{
-    if (rank > 0)
-        unit->base = (struct token){""};
-    int rc = install_undo(cache, unit, doomed, -1);
-    if (rc == 0)
-        unit_set_sealed(cache, unit, NULL);
-    return rc;
-}
-
 /* A new node has not got the directories of a run that has archived nothing. */
 static int make_directory(struct cache *cache, const char *path, const struct entry *model)
 {
@@ -145,21 +132,18 @@ static int make_directory(struct cache *cache, const char *path, const struct en
 
 static int put_in_tree(struct cache *cache, struct unit *unit, struct manifest *part)
 {
-    g_autoptr(GPtrArray) doomed = g_ptr_array_new_with_free_func(g_free);
-    struct installation installation = {part, .displaced_fd = -1};
     int rc;
     {
         EXCLUSIVE_SCOPE(cache->disk);
-        rc = part->entries->len > 0 ? make_directory(cache, unit->directory, manifest_first(part))
-                                    : 0;
+        rc = make_directory(cache, unit->directory, manifest_first(part));
+    }
+    assign_changes(cache);
+    struct installation installation = {part, .displaced_fd = -1};
+    {
         LOCK_SCOPE(&cache->lock);
-        if (rc == 0)
-            rc = clear_name(cache, unit, part->part.rank, doomed);
         installation.touches = unit->touches;
     }
-    tree_delete(cache->disk, doomed);
-    assign_changes(cache);
-    return rc < 0 || part->entries->len == 0 ? rc : install(cache, unit, &installation);
+    return rc < 0 ? rc : install(cache, unit, &installation);
 }
 
 static bool has_files(const struct manifest *part)
@@ -195,7 +179,8 @@ static int install_one(struct cache *cache, const struct roll_call *roll_call,
         if (!(part = merge_parts(cache, roll_call, carried)))
             return error_set(error, -ENOSPC,
                              "this node has just given up its part of %s; join again", path);
-        if (roll_call->rank > 0 && !has_files(part))
+        /* Rank 0 has every save's directory, but some saves have none. */
+        if (roll_call->rank > 0 ? !has_files(part) : part->entries->len == 0)
             return 0;
         while (!unit || !unit_claim(cache, unit)) {
             unit_unref(unit);
@@ -205,8 +190,7 @@ static int install_one(struct cache *cache, const struct roll_call *roll_call,
     int rc = put_in_tree(cache, unit, part);
     {
         LOCK_SCOPE(&cache->lock);
-        /* Rank 0 has no part in a save without a directory, unless it has one of its files. */
-        if (rc == 0 && part->entries->len > 0)
+        if (rc == 0)
             note_installed(cache, unit,
                            roll_call->rank == 0 || manifest_first(part)->type == ENTRY_FILE);
         unit_unclaim(cache, unit);

@@ -122,7 +122,7 @@ static int recall_parts(struct joiner *joiner, struct error *error G_GNUC_UNUSED
         bool wanted = unit_is_due(unit) || !unit->series || unit->plan.protection != REASON_NONE;
         if (!wanted && unit_is_removed(unit))
             continue;
-        const struct kept_part *kept = replicas_of_unit(cache, unit);
+        const struct kept_part *kept = replicas_of_unit(cache, unit, KEPT_ANYHOW);
         struct notice *save = part_notice(unit, wanted ? NOTICE_DUE : NOTICE_HELD);
         save->token = kept ? kept->set->id : save->token;
         g_ptr_array_add(own->past_saves, save);

@@ -38,12 +38,12 @@ enum safety {
 
 static const char *const safety_names[SAFETY_COUNT] = {"disk", "replicated", "archived"};
 
-static enum safety safety_of(const struct cache *cache, const struct unit *unit)
+static enum safety safety_of(struct cache *cache, const struct unit *unit)
 {
     if (unit_is_whole(unit) && (unit_data_is_archived(unit) || unit_in_conflict(unit)))
         return SAFETY_ARCHIVED;
-    return unit_is_whole(unit) && replicas_protect_unit(cache, unit) ? SAFETY_REPLICATED
-                                                                     : SAFETY_DISK;
+    return unit_is_whole(unit) && replicas_of_unit(cache, unit, KEPT_SAFE) ? SAFETY_REPLICATED
+                                                                           : SAFETY_DISK;
 }
 
 static char *explain_place(const struct unit *unit)
@@ -226,7 +226,7 @@ static bool is_at_risk(const struct unit *unit)
 }
 
 /* Whether losing this node would lose work that is at risk. */
-static bool is_unreplicated(const struct cache *cache, const struct unit *unit)
+static bool is_unreplicated(struct cache *cache, const struct unit *unit)
 {
     FOR_EACH (struct kept_part, kept, replicas_all(cache)) {
         const struct notice *save = kept->set->save;
@@ -236,7 +236,7 @@ static bool is_unreplicated(const struct cache *cache, const struct unit *unit)
             kept->set->saved_at > part_written_at(unit->sealed))
             return false;
     }
-    return !replicas_protect_unit(cache, unit);
+    return !replicas_of_unit(cache, unit, KEPT_SAFE);
 }
 
 static void count_risk(const struct unit *unit, struct risk *risk)

@@ -301,8 +301,8 @@ static void stop_upload(struct cache *cache, struct unit *unit)
 
 static bool may_drop_carried(struct cache *cache, struct unit *unit)
 {
-    if (!unit_is_part(unit) || unit_is_dirty(unit) || (unit->sending && unit->abandoned) ||
-        !replicas_carry_unit(cache, unit))
+    if (unit_is_dirty(unit) || (unit->sending && unit->abandoned) ||
+        !replicas_of_unit(cache, unit, KEPT_CARRIED))
         return false;
     /* Whatever the archive has under the name must stay there. */
     unit->base = (struct token){""};
@@ -312,7 +312,7 @@ static bool may_drop_carried(struct cache *cache, struct unit *unit)
 static bool is_carried(struct cache *cache, const struct unit *unit)
 {
     LOCK_SCOPE(&cache->lock);
-    return unit_is_part(unit) && replicas_carry_unit(cache, unit);
+    return replicas_of_unit(cache, unit, KEPT_CARRIED) != NULL;
 }
 
 /* Reads the record first, because the part may have been committed without this node knowing. */
@@ -328,7 +328,8 @@ static int wind_up_unit(struct cache *cache, struct membership *membership, stru
         }
         if (unit_is_dirty(unit))
             return UNIT_CHANGED;
-        if (unit_is_submitted(unit) && unit->task.busy && replicas_carry_unit(cache, unit))
+        if (unit_is_submitted(unit) && unit->task.busy &&
+            replicas_of_unit(cache, unit, KEPT_CARRIED))
             stop_upload(cache, unit);
         submitted = unit_is_submitted(unit);
     }

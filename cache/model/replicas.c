@@ -153,36 +153,33 @@ struct kept_part *replicas_find(const struct cache *cache, const struct token *s
     return NULL;
 }
 
-static bool has_files_of(const struct kept_part *kept, const struct unit *unit)
+struct manifest *replicas_own_files(struct cache *cache, const struct unit *unit)
 {
-    return kept->own && !kept->released &&
-           notice_is_of(kept->set->save, unit->directory, unit->name) &&
-           manifest_matches(kept->files, unit->sealed, MATCH_FILE);
+    struct manifest *own = manifest_copy(unit->sealed);
+    g_ptr_array_set_size(own->entries, 0);
+    FOR_EACH (struct entry, entry, unit->sealed->entries)
+        if (entry->type != ENTRY_FILE || !contents_source(cache, &entry->content) ||
+            (entry->part == own->part.rank && replicas_have_bytes(cache, entry)))
+            g_ptr_array_add(own->entries, entry_copy(entry));
+    return own;
 }
 
-const struct kept_part *replicas_of_unit(const struct cache *cache, const struct unit *unit)
+const struct kept_part *replicas_of_unit(struct cache *cache, const struct unit *unit,
+                                         enum kept_as as)
 {
+    auto_manifest struct manifest *own = NULL;
     const struct kept_part *found = NULL;
-    FOR_EACH (struct kept_part, kept, replicas_all(cache))
-        if (has_files_of(kept, unit) && (!found || kept->set->made_at > found->set->made_at))
+    FOR_EACH (struct kept_part, kept, replicas_all(cache)) {
+        if (!kept->own || kept->released || !unit_is_part(unit) ||
+            (as == KEPT_SAFE && !kept->safe) || (as == KEPT_CARRIED && !kept->carried) ||
+            !notice_is_of(kept->set->save, unit->directory, unit->name))
+            continue;
+        own = own ? own : replicas_own_files(cache, unit);
+        if (manifest_matches(kept->files, own, MATCH_FILE) &&
+            (!found || kept->set->made_at > found->set->made_at))
             found = kept;
+    }
     return found;
-}
-
-bool replicas_protect_unit(const struct cache *cache, const struct unit *unit)
-{
-    FOR_EACH (struct kept_part, kept, replicas_all(cache))
-        if (kept->safe && has_files_of(kept, unit))
-            return true;
-    return false;
-}
-
-bool replicas_carry_unit(const struct cache *cache, const struct unit *unit)
-{
-    FOR_EACH (struct kept_part, kept, replicas_all(cache))
-        if (kept->carried && has_files_of(kept, unit))
-            return true;
-    return false;
 }
 
 struct kept_part *replicas_add(struct cache *cache, const struct kept_part *model)
@@ -383,8 +380,7 @@ bool replicas_are_covered(struct cache *cache, const struct notice *save, int64_
 {
     const struct unit *unit = unit_find(cache, save->directory, save->name, notice_kind(save));
     const struct manifest *current = unit ? record_find(unit->record, MANIFEST_CURRENT) : NULL;
-    if (current && (saved_at < 0 ? unit_is_whole(unit) && !unit_is_part(unit)
-                                 : part_written_at(current) >= saved_at))
+    if (current && part_written_at(current) >= saved_at)
         return true;
     const struct series *series =
         save->series && !due ? series_find(cache, save->directory, save->series) : NULL;

@@ -35,12 +35,19 @@ int replicas_load(struct cache *cache, struct error *error);
 const GPtrArray *replicas_all(const struct cache *cache);
 /* NULL if there is none, or it is released. */
 struct kept_part *replicas_find(const struct cache *cache, const struct token *set, unsigned part);
-/* The newest own part that has exactly the files that the unit has sealed, or NULL. */
-const struct kept_part *replicas_of_unit(const struct cache *cache, const struct unit *unit);
+/* The unit's sealed part, without what it has of an earlier commit: other nodes' files, and those
+ * that are only in the archive. The caller unrefs it. It may have no entries. */
+struct manifest *replicas_own_files(struct cache *cache, const struct unit *unit);
 
-/* Whether some own part that has those files is safe, or is carried over. */
-bool replicas_protect_unit(const struct cache *cache, const struct unit *unit);
-bool replicas_carry_unit(const struct cache *cache, const struct unit *unit);
+enum kept_as {
+    KEPT_ANYHOW,
+    KEPT_SAFE,
+    KEPT_CARRIED,
+};
+
+/* The newest own part that has exactly those files, or NULL. */
+const struct kept_part *replicas_of_unit(struct cache *cache, const struct unit *unit,
+                                         enum kept_as as);
 
 /* From now on, held/ keeps its contents unchanged. Copies what it needs from `model`. */
 struct kept_part *replicas_add(struct cache *cache, const struct kept_part *model);

@@ -2,6 +2,7 @@
  * that a commit would get, and beyond that the parts must be what the directory shows. */
 #include "base/path.h"
 #include "cache/job/lead.h"
+#include "cache/model/members.h"
 #include "cache/model/replicas.h"
 #include "cache/model/series.h"
 #include "cache/peers/commits.h"
@@ -66,6 +67,23 @@ static int check_shown(struct shared_run *run, const char *directory, const stru
     return 0;
 }
 
+/* With the tree's lock. The union must have, or replace, all that rank 0's tree has at `path`. */
+static int check_own(struct shared_run *run, const char *path, GHashTable *paths, bool has_part,
+                     struct error *error)
+{
+    struct stat attributes;
+    if (describe_stat(run, path, &attributes) == -ENOENT)
+        return 0;
+    LOCK_SCOPE(&run->cache->lock);
+    const struct unit *unit = members_owner(run->cache, path);
+    if (!unit || !unit_is_save(unit) || !unit_is_whole(unit) || unit_is_part(unit) != has_part)
+        return error_set(error, UNION_NOT_WHOLE, "rank 0 has yet to seal its part");
+    FOR_EACH (struct entry, entry, unit->sealed->entries)
+        if (!g_hash_table_contains(paths, entry->path))
+            return error_set(error, UNION_NOT_WHOLE, "%s is only in the archive", entry->path);
+    return 0;
+}
+
 static int check_directory(struct shared_run *run, const struct notice *save,
                            const struct manifest *merged, bool has_own, struct error *error)
 {
@@ -79,10 +97,8 @@ static int check_directory(struct shared_run *run, const struct notice *save,
         if (rc < 0 || strchr(entry->path, '/'))
             continue;
         g_autofree char *path = path_join(save->directory, entry->path);
-        struct stat attributes;
-        rc = !has_own && describe_stat(run, path, &attributes) == 0
-                 ? error_set(error, UNION_NOT_WHOLE, "rank 0 has yet to seal its part")
-                 : check_shown(run, save->directory, entry, paths, &listed, error);
+        if ((rc = check_own(run, path, paths, has_own, error)) == 0)
+            rc = check_shown(run, save->directory, entry, paths, &listed, error);
     }
     return rc == 0 && listed != others ? -EAGAIN : rc;
 }

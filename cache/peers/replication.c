@@ -181,15 +181,18 @@ static void add_offer(struct teller *teller, const struct unit *unit, bool with_
         (unit_is_temporary(unit) && !unit_is_dirty(unit)))
         return;
     struct offer offer = {part_notice(unit, due ? NOTICE_DUE : NOTICE_HELD),
-                          fingerprint_of(teller, unit),
+                          fingerprint_of(teller, unit), 0,
                           unit_is_dirty(unit) && !unit_is_blocked(unit), NULL};
     /* It changes with every write, and rank 0 need not hear of that. */
     if (!offer.fingerprint.text[0])
         offer.save->order = 0;
-    if (with_part && offer.fingerprint.text[0] &&
-        notice_find(run->replication->plan->asked, unit->directory, unit->name) &&
-        has_all_bytes(run->cache, unit->sealed))
-        offer.part = unit->sealed;
+    else
+        offer.saved_at = part_written_at(unit->sealed);
+    G_GNUC_UNUSED auto_manifest struct manifest *own = offer.part =
+        with_part && offer.fingerprint.text[0] &&
+                notice_find(run->replication->plan->asked, unit->directory, unit->name)
+            ? replicas_own_files(run->cache, unit)
+            : NULL;
     statement_add_offer(statement, &offer);
     notice_free(offer.save);
 }
@@ -217,7 +220,8 @@ static void keep_own(struct teller *teller, const struct planned_set *planned)
         return;
     const struct unit *unit = unit_find(cache, save->directory, save->name, notice_kind(save));
     struct token fingerprint = fingerprint_of(teller, unit);
-    struct manifest *files = fingerprint.text[0] ? unit->sealed : NULL;
+    auto_manifest struct manifest *files =
+        fingerprint.text[0] ? replicas_own_files(cache, unit) : NULL;
     if (!token_equal(&fingerprint, &planned->fingerprint) ||
         (files && !has_all_bytes(cache, files)))
         return;
@@ -348,7 +352,7 @@ bool replication_is_behind(struct shared_run *run)
     FOR_EACH_VALUE (struct unit, unit, membership->watched)
         if (unit_is_whole(unit) && unit_is_part(unit) &&
             (!unit->series || series_newest(unit->series) == unit) &&
-            !replicas_of_unit(run->cache, unit))
+            !replicas_of_unit(run->cache, unit, KEPT_ANYHOW))
             return true;
     return run->replication->plan->asked->len > 0;
 }

@@ -8,27 +8,17 @@
 #include "base/file.h"
 #include "base/scope.h"
 #include "job/part_record.h"
+#include "tests/unit/job/partners.h"
 
 #define SETTLE (2 * SECOND)
 #define TICK (250 * MILLISECOND)
 #define LIMIT (3 * HOUR)
 
-struct save {
-    int step;
-    char *name;
-    char *text;
-    int64_t written_at;
-    bool due;
-    struct manifest *submitted;
-    int64_t sent_at;
-    bool delivered;
-};
-
 static void save_free(void *pointer)
 {
     struct save *save = pointer;
     g_free(save->name);
-    g_free(save->text);
+    g_array_unref(save->shards);
     manifest_unref(save->submitted);
     g_free(save);
 }
@@ -53,7 +43,7 @@ static void closed(void *context G_GNUC_UNUSED, const struct notice *save G_GNUC
 /* It accepts any union, so that only the protocol stands between a partial one and a commit. */
 static const struct leader_host host = {NULL, judge, closed, MINUTE, DAY, NULL};
 
-static struct notice *describe(const struct save *save)
+struct notice *cluster_describe(const struct save *save)
 {
     g_autoptr(GPtrArray) covers = g_ptr_array_new();
     g_ptr_array_add(covers, save->name);
@@ -67,9 +57,34 @@ static struct notice *describe(const struct save *save)
                                         .state = save->due ? NOTICE_DUE : NOTICE_HELD});
 }
 
-static int open_text(void *fd, const struct entry *entry G_GNUC_UNUSED)
+/* A file's mtime is the attempt, and its uid the rank that wrote it. */
+static char *text_of(const struct entry *entry, int step)
 {
-    return dup(*(int *)fd);
+    return g_strdup_printf("attempt %d, step %d: rank %u", (int)entry->mtime, step, entry->uid);
+}
+
+/* An upload expects each open of a file to give the same one. */
+struct opener {
+    int step;
+    GHashTable *fds; /* by the rank that wrote the file */
+};
+
+static void close_fd(void *fd)
+{
+    close(GPOINTER_TO_INT(fd));
+}
+
+static int open_text(void *context, const struct entry *entry)
+{
+    const struct opener *opener = context;
+    void *key = GUINT_TO_POINTER(entry->uid);
+    if (!g_hash_table_contains(opener->fds, key)) {
+        g_autofree char *text = text_of(entry, opener->step);
+        int fd = memfd_create("part", MFD_CLOEXEC);
+        assert_int_equal(file_write_exactly(fd, text, strlen(text), 0), 0);
+        g_hash_table_insert(opener->fds, key, GINT_TO_POINTER(fd));
+    }
+    return dup(GPOINTER_TO_INT(g_hash_table_lookup(opener->fds, key)));
 }
 
 static char *recall(void *context G_GNUC_UNUSED, const char *name G_GNUC_UNUSED)
@@ -87,26 +102,39 @@ static void advance(void *context G_GNUC_UNUSED, uint64_t bytes G_GNUC_UNUSED)
 {
 }
 
-static void pledge(struct cluster *cluster, const struct node *node, struct save *save,
-                   const struct token *round)
+struct manifest *cluster_make_part(const struct node *node, const struct save *save)
 {
-    g_autofree char *path = g_strdup_printf("%s/shard-%u", save->name, node->member.rank);
-    struct entry file = {.path = path,
-                         .size = strlen(save->text),
-                         .id = token_new(),
-                         .part = node->member.rank,
-                         .block_size = BLOCK_BYTES};
     struct manifest *part = manifest_new(KIND_CHECKPOINT);
     part->series = g_strdup("step-#");
-    part->order = save->step;
+    part->step = part->order = save->step;
     part->job = node->member.job;
-    part->round = *round;
     part->partial = true;
     part->part.rank = node->member.rank;
     g_ptr_array_add(part->entries,
                     entry_copy(&(struct entry){.path = save->name, .type = ENTRY_DIRECTORY}));
-    g_ptr_array_add(part->entries, entry_copy(&file));
-    save->submitted = part;
+    for (guint i = 0; i < save->shards->len; i++) {
+        unsigned shard = g_array_index(save->shards, unsigned, i);
+        g_autofree char *path = g_strdup_printf("%s/shard-%u", save->name, shard);
+        struct entry file = {.path = path,
+                             .uid = shard,
+                             .mtime = save->attempt,
+                             .id = token_new(),
+                             .part = node->member.rank,
+                             .block_size = BLOCK_BYTES};
+        g_autofree char *text = text_of(&file, save->step);
+        g_autofree char *digest = g_compute_checksum_for_string(G_CHECKSUM_MD5, text, -1);
+        file.size = strlen(text);
+        token_parse(digest, &file.content);
+        g_ptr_array_add(part->entries, entry_copy(&file));
+    }
+    return part;
+}
+
+static void pledge(struct cluster *cluster, const struct node *node, struct save *save,
+                   const struct token *round)
+{
+    save->submitted = cluster_make_part(node, save);
+    save->submitted->round = *round;
     save->delivered = false;
     save->sent_at = cluster->now + up_to(cluster, 30);
 }
@@ -133,9 +161,12 @@ static enum part_status hold(struct cluster *cluster, struct node *node,
         return PART_STATUS_UNSURE;
     if (!save->delivered && save->sent_at <= cluster->now) {
         g_autoptr(GHashTable) origins = g_hash_table_new(g_str_hash, g_str_equal);
-        auto_close int fd = memfd_create("part", MFD_CLOEXEC);
-        assert_int_equal(file_write_exactly(fd, save->text, strlen(save->text), 0), 0);
-        struct upload_source source = {.context = &fd,
+        g_autoptr(GHashTable) fds = g_hash_table_new_full(NULL, NULL, NULL, close_fd);
+        struct opener opener = {save->step, fds};
+        FOR_EACH (struct entry, entry, save->submitted->entries)
+            if (entry->type == ENTRY_FILE)
+                close(open_text(&opener, entry));
+        struct upload_source source = {.context = &opener,
                                        .open = open_text,
                                        .recall = recall,
                                        .remember = remember,
@@ -177,6 +208,7 @@ static void leave_job(struct node *node)
     member_clear(&node->member);
     g_ptr_array_set_size(node->saves, 0);
     node->sequence = 0;
+    partners_leave(node);
 }
 
 static int read_board(struct cluster *cluster, struct node *node, struct board **board)
@@ -188,7 +220,7 @@ static int read_board(struct cluster *cluster, struct node *node, struct board *
         const struct board *own = node->leader->board;
         const struct notice *posted =
             own ? notice_find(own->notices, CLUSTER_RUN, save->name) : NULL;
-        struct notice *notice = describe(save);
+        struct notice *notice = cluster_describe(save);
         if (save->written_at <= cluster->now && !(posted && notice_is_settled(posted)))
             leader_report(node->leader, notice);
         notice_free(notice);
@@ -237,7 +269,7 @@ static int lead_join(struct cluster *cluster, struct node *node, struct error *e
     if (rc <= 0)
         return rc;
     node->taken_over = true;
-    int step = cluster_visible(cluster);
+    int step = partners_choose(node, cluster_visible(cluster));
     g_free(roll_call->resume);
     roll_call->resume = step ? g_strdup_printf(CLUSTER_RUN "/step-%d", step) : NULL;
     rc = roll_call_conclude(roll_call, error);
@@ -271,6 +303,7 @@ static void join(struct cluster *cluster, struct node *node)
     node->leader =
         names ? leader_new(&node->view.store, CLUSTER_RUN, &roll_call->own.attempt, names, &host)
               : NULL;
+    partners_join(cluster, node);
     g_free(node->resume);
     node->resume = g_steal_pointer(&roll_call->resume);
     node->news_at = cluster->now;
@@ -281,6 +314,8 @@ static void tick(struct cluster *cluster)
 {
     cluster->now += TICK;
     for (struct node *node = cluster->nodes; node < cluster->nodes + cluster->size; node++) {
+        if (node->plan && !node->roll_call && node->cut_off_until <= cluster->now)
+            partners_serve(cluster, node);
         if (MAX(node->wakes_at, node->cut_off_until) > cluster->now)
             continue;
         bool pending = node->member.said && serve(cluster, node);
@@ -294,7 +329,9 @@ static void tick(struct cluster *cluster)
 static void start_node(struct cluster *cluster, unsigned index)
 {
     struct node *node = &cluster->nodes[index];
-    *node = (struct node){.index = index, .saves = g_ptr_array_new_with_free_func(save_free)};
+    *node = (struct node){.index = index,
+                          .saves = g_ptr_array_new_with_free_func(save_free),
+                          .kept = partners_new_kept()};
     memory_view_init(&node->view, &cluster->memory, index);
 }
 
@@ -304,6 +341,7 @@ static void stop_node(struct node *node)
     end_join(node);
     g_free(node->resume);
     g_ptr_array_unref(node->saves);
+    g_ptr_array_unref(node->kept);
 }
 
 struct cluster *cluster_new(unsigned size, uint32_t seed, unsigned failure_percent)
@@ -378,7 +416,8 @@ static void begin_join(struct cluster *cluster, struct node *node, unsigned rank
         if (((struct save *)node->saves->pdata[i])->written_at > cluster->now)
             g_ptr_array_remove_index(node->saves, i);
     FOR_EACH (struct save, save, node->saves)
-        g_ptr_array_add(roll_call.own.past_saves, describe(save));
+        g_ptr_array_add(roll_call.own.past_saves, cluster_describe(save));
+    partners_enrol(cluster, node, &roll_call);
     node->roll_call = g_memdup2(&roll_call, sizeof roll_call);
     node->wakes_at = node->news_at = cluster->now + up_to(cluster, 10);
 }
@@ -386,6 +425,7 @@ static void begin_join(struct cluster *cluster, struct node *node, unsigned rank
 int cluster_join(struct cluster *cluster, unsigned rank_0)
 {
     cluster->attempt++;
+    cluster->rank_0 = rank_0;
     for (unsigned rank = 0; rank < cluster->size; rank++)
         begin_join(cluster, &cluster->nodes[(rank_0 + rank) % cluster->size], rank);
     run_until(cluster, has_joined);
@@ -395,16 +435,22 @@ int cluster_join(struct cluster *cluster, unsigned rank_0)
     return resume ? (int)g_ascii_strtoll(strchr(resume, '-') + 1, NULL, 10) : 0;
 }
 
+struct save *cluster_add_save(struct node *node, int step, unsigned attempt)
+{
+    struct save *save = g_new(struct save, 1);
+    *save = (struct save){step, attempt, g_strdup_printf("step-%d", step),
+                          .shards = g_array_new(false, false, sizeof(unsigned))};
+    g_ptr_array_add(node->saves, save);
+    return save;
+}
+
 void cluster_save(struct cluster *cluster, int step, bool due)
 {
     for (struct node *node = cluster->nodes; node < cluster->nodes + cluster->size; node++) {
-        struct save save = {.step = step,
-                            .name = g_strdup_printf("step-%d", step),
-                            .text = g_strdup_printf("attempt %u, step %d: rank %u",
-                                                    cluster->attempt, step, node->member.rank),
-                            .written_at = cluster->now + up_to(cluster, 10),
-                            .due = due && node->member.rank == 0};
-        g_ptr_array_add(node->saves, g_memdup2(&save, sizeof save));
+        struct save *save = cluster_add_save(node, step, cluster->attempt);
+        g_array_append_val(save->shards, node->member.rank);
+        save->written_at = cluster->now + up_to(cluster, 10);
+        save->due = due && node->member.rank == 0;
         node->wakes_at = node->news_at = cluster->now;
     }
 }

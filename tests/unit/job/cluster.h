@@ -1,11 +1,25 @@
 /* Simulated nodes that run the job protocol on a simulated clock. In place of a cache, each has
- * one small file for each save, whose bytes name the attempt, the step and the rank. */
+ * one small file for each save, whose bytes name the attempt, the step and the rank that wrote it.
+ */
 #pragma once
 
+#include "job/ledger.h"
 #include "job/takeover.h"
 #include "tests/unit/support/memory_store.h"
 
 #define CLUSTER_RUN "run"
+
+struct save {
+    int step;
+    unsigned attempt;
+    char *name;
+    GArray *shards; /* unsigned: its own rank, or those whose parts it carried over */
+    int64_t written_at;
+    bool due;
+    struct manifest *submitted;
+    int64_t sent_at;
+    bool delivered;
+};
 
 struct node {
     struct memory_view view;
@@ -23,6 +37,12 @@ struct node {
     struct leader *leader;
     int64_t sequence; /* of the last notice that it has seen */
     GPtrArray *saves;
+
+    /* See partners.c. */
+    struct ledger *ledger;
+    struct plan *plan;
+    GPtrArray *kept;
+    uint64_t told;
 };
 
 struct cluster {
@@ -33,6 +53,9 @@ struct cluster {
     struct node *nodes;
     int64_t now;
     unsigned attempt;
+    unsigned replicas; /* set it before the first join; with any, the nodes are peers */
+    unsigned rank_0;
+    uint64_t messages; /* between peers */
 };
 
 struct cluster *cluster_new(unsigned size, uint32_t seed, unsigned failure_percent);
@@ -51,3 +74,8 @@ void cluster_replace(struct cluster *cluster, unsigned index);
 /* The newest step that a new node would see, or 0. Fails the test unless each visible one is whole
  * and of one attempt, and nothing else shows. */
 int cluster_visible(struct cluster *cluster);
+
+/* For partners.c. */
+struct save *cluster_add_save(struct node *node, int step, unsigned attempt);
+struct notice *cluster_describe(const struct save *save);
+struct manifest *cluster_make_part(const struct node *node, const struct save *save);
