@@ -3,8 +3,8 @@
  *   1. Every node that has a part offers it.
  *   2. The plan asks for the parts. Once every node has answered, the host judges their union.
  *   3. The plan names a new set, and each owner keeps its part from being changed or deleted.
- *   4. Partners fetch the parts. A series has one set at this step at a time, which runs to its
- * end. The next is then the newest, so a slow link skips saves.
+ *   4. Partners fetch the parts. A series has one set at this step at a time, which runs to
+ *      its end. The next is then the newest, so a slow link skips saves.
  *   5. The set is safe, and the sets before it are dropped, unless their saves are due.
  * It has no clock or I/O of its own, and is not thread-safe. */
 #pragma once

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Saves checkpoints to a mount, loses the node, and recovers them on a new one.
+# Saves checkpoints to a mount, loses the node, and recovers them on a new one. Then does
+# the same with a job of two nodes, and a save that was never archived.
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 
@@ -33,35 +34,66 @@ save_checkpoint() {
     ckptfs wait ckpt/run --timeout 60 >/dev/null 2>&1
 }
 
+# mount_node ARCHIVE MOUNTPOINT CACHE [FLAGS]
 mount_node() {
-    show ckptfs mount "$PWD/archive" ckpt --cache "$1" --keep 3 --mirror-every 2 --settle 0.2
-    daemon=$(ckptfs status ckpt --json | grep -oP '"pid":\s*\K\d+')
+    mkdir -p "$1" "$2"
+    show ckptfs mount "$PWD/$1" "$2" --cache "$3" --settle 0.2 "${@:4}"
+    daemons[$2]=$(ckptfs status "$2" --json | grep -oP '"pid":\s*\K\d+')
 }
 
-kill_daemon() {
-    kill -9 "$daemon"
-    daemon=
-    fusermount3 -uz ckpt
+# lose_node MOUNTPOINT CACHE
+lose_node() {
+    show kill -9 "${daemons[$1]}"
+    unset "daemons[$1]"
+    fusermount3 -uz "$1"
+    show rm -r "$2"
+}
+
+unmount_node() {
+    show ckptfs unmount "$1"
+    unset "daemons[$1]"
+}
+
+# join_both JOB: each node's command waits for the other's.
+join_both() {
+    local flags=(--peers --peer-address 127.0.0.1 --job "$1" --nodes 2)
+    ckptfs join node-1/run "${flags[@]}" --rank 1 >/dev/null &
+    show ckptfs join node-0/run "${flags[@]}" --rank 0
+    wait $!
+}
+
+# Each node writes a shard, and rank 0 ends the save.
+save_shards() {
+    local rank shard
+    mkdir "node-0/run/checkpoint-$1"
+    for rank in 0 1; do
+        shard=checkpoint-$1/model-0000$((rank + 1))-of-00002.safetensors
+        write_weights | tee "node-$rank/run/$shard" | sha256sum | sed "s|-\$|node-1/run/$shard|"
+    done >shards.sha256
+    echo "{\"global_step\": $1}" >"node-0/run/checkpoint-$1/trainer_state.json"
 }
 
 clean_up() {
-    [[ -z $daemon ]] || kill -9 "$daemon" || true
-    fusermount3 -uzq "$work/ckpt" 2>/dev/null || true
+    local mountpoint
+    for mountpoint in "${!daemons[@]}"; do
+        kill -9 "${daemons[$mountpoint]}" || true
+        fusermount3 -uzq "$work/$mountpoint" 2>/dev/null || true
+    done
     rm -rf --one-file-system "$work"
 }
 
 need_fuse
 build_ckptfs
 PATH=$(realpath "$BUILD_DIR"):$PATH
-bold='' plain='' daemon=''
+declare -A daemons
+bold='' plain=''
 [[ ! -t 1 ]] || bold=$'\e[1m' plain=$'\e[0m'
 work=$(mktemp -d "${CKPTFS_SCRATCH_DIR:-/var/tmp}/ckptfs-demo-XXXXXX")
 trap clean_up EXIT
 cd "$work"
-mkdir archive ckpt
 
 heading "1. Mount. A directory is the archive here; s3://bucket/prefix works the same way."
-mount_node disk-1
+mount_node archive ckpt disk-1 --keep 3 --mirror-every 2
 
 heading "2. Save six checkpoints of $((WEIGHT_BYTES >> 20)) MiB, as a training job would."
 for step in 100 200 300 400 500 600; do
@@ -77,12 +109,10 @@ heading "4. The archive holds plain files at their own paths."
 show find archive/run -name model.safetensors
 
 heading "5. Lose the node: kill the daemon and delete its disk."
-echo "\$ kill -9 $daemon"
-kill_daemon
-show rm -r disk-1
+lose_node ckpt disk-1
 
 heading "6. A new node mounts the archive and sees the checkpoints, with no weights downloaded."
-mount_node disk-2
+mount_node archive ckpt disk-2
 show ckptfs ls ckpt/run
 show ckptfs latest ckpt/run
 
@@ -90,8 +120,24 @@ heading "7. Reading fetches them. Compare with the checksums taken while saving.
 show sha256sum --check checkpoint-{200,400,600}.sha256
 show ckptfs verify ckpt/run
 show ckptfs ls ckpt/run
+unmount_node ckpt
 
-heading "8. Unmount."
-show ckptfs unmount ckpt
-daemon=
-heading "Every mirrored checkpoint came back byte for byte."
+heading "8. Now a job of two nodes, which archives only every 100th save."
+mount_node archive-2 node-0 disk-3 --mirror-every 100
+mount_node archive-2 node-1 disk-4 --mirror-every 100
+join_both first
+
+heading "9. Each node saves a shard, and its partner makes a replica. Nothing is uploaded."
+save_shards 700
+show ckptfs wait node-0/run --replicated
+show ckptfs ls node-0/run
+[[ ! -e archive-2/run/checkpoint-700 ]] || die "the save should not have been archived"
+
+heading "10. Lose a node, replace it, and join again. The job resumes from that save."
+lose_node node-1 disk-4
+mount_node archive-2 node-1 disk-5 --mirror-every 100
+join_both second
+show sha256sum --check shards.sha256
+unmount_node node-0
+unmount_node node-1
+heading "Every mirrored or replicated checkpoint came back byte for byte."

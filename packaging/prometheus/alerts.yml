@@ -55,7 +55,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "For over three hours, only {{ $labels.instance }} has had some work"
+          summary: "Some work on {{ $labels.instance }} has gone unarchived for over three hours"
           description: "`ckptfs wait PATH --archived` archives the newest checkpoints."
 
       - alert: CkptfsNotReplicated

@@ -14,6 +14,8 @@ tests:
       - {series: 'ckptfs_newest_archived_age_seconds{run="ended"}', values: 900000+60x90}
       - {series: 'ckptfs_newest_saved_age_seconds{run="ended"}', values: 900000+60x90}
       - {series: ckptfs_at_risk_age_seconds, values: 3600x90}
+      - {series: ckptfs_unreplicated_age_seconds, values: 3600x90}
+      - {series: ckptfs_replicas, values: 0x90}
       - {series: ckptfs_errors_total, values: 7x90}
       - {series: ckptfs_requests_total, values: 0+100x90}
       - {series: ckptfs_retries_total, values: 0+5x90}
@@ -46,6 +48,8 @@ tests:
       - {series: 'ckptfs_newest_archived_age_seconds{run="live"}', values: 20000+60x90}
       - {series: 'ckptfs_newest_saved_age_seconds{run="live"}', values: 300x90}
       - {series: ckptfs_at_risk_age_seconds, values: 20000+60x90}
+      - {series: ckptfs_unreplicated_age_seconds, values: 0+60x90}
+      - {series: ckptfs_replicas, values: 1x90}
       - {series: ckptfs_errors_total, values: 0+1x90}
       - {series: ckptfs_disk_errors_total, values: 0+1x90}
       - {series: ckptfs_requests_total, values: 0+100x90}
@@ -64,6 +68,7 @@ tests:
           - {labels: '{alertname="CkptfsDiskFailing"}', value: 1}
           - {labels: '{alertname="CkptfsArchiveBehind"}', value: 1}
           - {labels: '{alertname="CkptfsWorkAtRisk"}', value: 1}
+          - {labels: '{alertname="CkptfsNotReplicated"}', value: 1}
           - {labels: '{alertname="CkptfsErrors"}', value: 1}
           - {labels: '{alertname="CkptfsManyRetries"}', value: 1}
           - {labels: '{alertname="CkptfsConflicts"}', value: 1}

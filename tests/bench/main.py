@@ -16,6 +16,7 @@ import chart
 import export
 import local
 import nodes
+import replicas
 import scale
 import tools
 import transfer
@@ -38,6 +39,8 @@ ROWS = {
         scale.many,
         export.export,
         nodes.peers,
+        replicas.replicas,
+        replicas.fleet,
     )
 }
 

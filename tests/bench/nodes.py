@@ -31,7 +31,9 @@ steps = count(1)
 
 
 @contextmanager
-def new_job(bench: Bench, archive: S3Archive, size: int, **options: object) -> Iterator[list[Node]]:
+def new_nodes(
+    bench: Bench, archive: S3Archive, size: int, **options: object
+) -> Iterator[list[Node]]:
     directory = bench.directory / "job"
     with ExitStack() as cleanup:
         nodes = [
@@ -39,9 +41,15 @@ def new_job(bench: Bench, archive: S3Archive, size: int, **options: object) -> I
             for rank in range(size)
         ]
         together(lambda node: node.mount(True, **options), nodes)
-        join(nodes, peers=True)
         yield nodes
     remove_tree(directory)
+
+
+@contextmanager
+def new_job(bench: Bench, archive: S3Archive, size: int, **options: object) -> Iterator[list[Node]]:
+    with new_nodes(bench, archive, size, **options) as nodes:
+        join(nodes, peers=True)
+        yield nodes
 
 
 def dcp_saves(bench: Bench, nodes: list[Node]) -> None:

@@ -67,8 +67,8 @@ def relay(client: socket.socket, port: int, up: Wire, down: Wire) -> None:
         replies.join()
 
 
-def serve(port: int) -> None:
-    up, down = Wire(LINK_RATE), Wire(LINK_RATE)
+def serve(port: int, rate: float) -> None:
+    up, down = Wire(rate), Wire(rate)
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
         print(listener.getsockname()[1], flush=True)
         while True:
@@ -76,9 +76,10 @@ def serve(port: int) -> None:
 
 
 @contextmanager
-def start(port: int) -> Iterator[str]:
+def start(port: int, rate: float = LINK_RATE) -> Iterator[str]:
     """Gives an endpoint that leads to the server on `port`."""
-    with subprocess.Popen([sys.executable, __file__, str(port)], stdout=subprocess.PIPE) as process:
+    command = [sys.executable, __file__, str(port), str(rate)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout
             yield f"http://127.0.0.1:{int(process.stdout.readline())}"
@@ -87,4 +88,4 @@ def start(port: int) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]))
+    serve(int(sys.argv[1]), float(sys.argv[2]))

@@ -2,10 +2,12 @@
 
 import os
 import re
+import threading
 
 import pytest
 
-from harness.jobs import join, settle
+from harness.jobs import join, replicate, settle
+from harness.s3_proxy import Proxy, s3_error
 from harness.workloads import require, run_workload
 
 pytestmark = [pytest.mark.framework, pytest.mark.root, pytest.mark.s3, pytest.mark.timeout(400)]
@@ -23,12 +25,16 @@ CASES = [
     case("dcp-hf-writer", "dcp_hf_writer", "step-6"),
     case("trainer-best", "hf_trainer --ranks 2 --steps 6 --best", "checkpoint-6"),
     case("orbax", "orbax_processes --keep 2", "6"),
-    case("zero-2", "deepspeed_zero --stage 2", "global_step6"),
+    case("zero-2", "deepspeed_zero --stage 2", "global_step6", LONG),
     case("orbax-keeping-all", "orbax_processes", "6", LONG),
     case("dcp", "torch_dcp --keep 2", "step-12", LONG),
     case("zero-1", "deepspeed_zero --stage 1", "global_step6", LONG),
     case("zero-3", "deepspeed_zero --stage 3", "global_step6", LONG),
     case("megatron", "megatron_distckpt", "iter_0000006", LONG),
+]
+REPLICATED = [
+    case(one.id, " ".join(one.values[0]), one.values[1], () if one.id in ("dcp", "zero-2") else LONG)
+    for one in CASES
 ]
 
 
@@ -69,3 +75,32 @@ def test_two_peers_save_lose_one_and_then_both(new_job, train_peers, words, newe
             node.replace()
         assert join(nodes, job, peers=True) == newest
         assert train_peers(nodes, words, "resume") == trained
+
+
+@pytest.mark.parametrize(("words", "newest"), REPLICATED)
+def test_each_node_is_lost_in_turn_with_nothing_archived(
+    s3_server, archive, new_job, train_peers, words, newest
+):
+    accepting = threading.Event()
+
+    def refuse_saves(request):
+        if request.command == "PUT" and f"/run/{newest}/" in request.path and not accepting.is_set():
+            return s3_error(503, "SlowDown")
+        return request.forward()
+
+    with Proxy(s3_server.port, refuse_saves) as proxy:
+        nodes = new_job(2, peers=True, mirror_every=100, endpoint=proxy.endpoint)
+        trained = train_peers(nodes, words, "save")
+        for lost in nodes:
+            replicate(nodes[0])
+            lost.replace()
+            assert join(nodes, lost.directory.name, peers=True) == newest
+            assert train_peers(nodes, words, "resume") == trained
+        assert not archive.keys(f"run/{newest}/")
+
+        accepting.set()
+        settle(nodes)
+        assert nodes[0].row(f"run/{newest}")["safety"] == "archived"
+        nodes[0].do("verify", f"run/{newest}")
+        for node in nodes:
+            node.unmount()
