@@ -28,20 +28,23 @@ void roll_call_clear(struct roll_call *roll_call)
     json_decref(roll_call->carried);
 }
 
+static char *job_folder(const struct roll_call *roll_call, const char *separator)
+{
+    g_autofree char *topic = g_strconcat(roll_call->run, separator, roll_call->id, NULL);
+    return record_hashed_key(roll_call->reading ? JOB_READERS : JOB_ROLLS, topic, "");
+}
+
 static char *roll_folder(const struct roll_call *roll_call)
 {
-    g_autofree char *topic =
-        g_strconcat(roll_call->run, roll_call->reading ? "///" : "//", roll_call->id, NULL);
-    return record_hashed_key(JOB_ROLLS, topic, "");
+    return job_folder(roll_call, "//");
 }
 
 /* A run has one job that writes, and any number that read. */
 static char *call_key(const struct roll_call *roll_call)
 {
     g_autofree char *folder =
-        roll_call->reading ? roll_folder(roll_call) : message_run_folder(roll_call->run);
-    return roll_call->reading ? g_strconcat(folder, ".call/call.json", NULL)
-                              : path_join(folder, "call.json");
+        roll_call->reading ? job_folder(roll_call, "///") : message_run_folder(roll_call->run);
+    return path_join(folder, "call.json");
 }
 
 static const char *text_field(const json_t *json, const char *name)

@@ -87,7 +87,7 @@ static int collect(struct gc *gc, const char *folder, struct error *error)
 
 int gc_jobs(struct gc *gc, struct error *error)
 {
-    static const char *const tops[] = {JOB_ROUNDS, JOB_ROLLS};
+    static const char *const tops[] = {JOB_ROUNDS, JOB_ROLLS, JOB_READERS};
     int rc = 0;
     for (size_t i = 0; rc == 0 && i < G_N_ELEMENTS(tops); i++) {
         g_autoptr(GPtrArray) unused = store_object_array_new();

@@ -18,6 +18,8 @@
 #define JOB_FOLDER ARCHIVE_OWN "/jobs"
 #define JOB_ROUNDS JOB_FOLDER "/rounds"
 #define JOB_ROLLS JOB_FOLDER "/rolls"
+/* Apart from the rest, so that a policy can let readers write here alone. */
+#define JOB_READERS JOB_FOLDER "/readers"
 #define RECORD_MAX_SIZE ((size_t)64 << 20)
 /* By json_weight(): room for two generations of the largest save. */
 #define RECORD_MAX_WEIGHT 6000000

@@ -6,7 +6,9 @@ import signal
 import pytest
 
 from harness.checkpoints import read_files, write_files
+from harness.clock import Clock
 from harness.jobs import dcp_parts, join, join_as, peer_flags, save_dcp, settle, together, union
+from harness.node import flags
 from harness.system import MIB
 
 SHARD = 9 * MIB
@@ -86,3 +88,11 @@ def test_a_read_only_mount_joins_only_with_peers(new_node, saved):
     node = new_node().mount(read_only=True)
     assert "read-only" in join_as(node, 0, 2).stderr
     assert join_as(node, 0, 1, *peer_flags(node)).stdout == f"{node / 'run/step-1'}\n"
+
+
+def test_gc_purges_the_messages_of_readers(new_node, saved, archive):
+    node, _ = fleet(new_node, 2, read_only=True)
+    assert any("/jobs/readers/" in key for key in archive.all_keys())
+    Clock(node).advance(days=8)
+    node.run("gc", archive.url, *flags(archive.options), "--apply")
+    assert not any("/jobs/readers/" in key for key in archive.all_keys())

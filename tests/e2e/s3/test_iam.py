@@ -180,6 +180,19 @@ def test_a_reader_reads_and_cannot_write(new_role, new_node):
     assert "cannot write" in reader.run(*reader.mount_arguments(), check=False).stderr
 
 
+def test_readers_join_and_can_write_nothing_else(new_role, new_node):
+    saved = save_steps(new_node().mount(), [1])
+    role = new_role("read-only-peers")
+    readers = [new_node(role).mount(read_only=True) for _ in range(2)]
+    assert join(readers, peers=True) == "checkpoint-1"
+    for reader in readers:
+        assert read_files(reader / "run/checkpoint-1") == saved[1]
+        reader.unmount()
+    assert role.denied == [] and role.used == role.granted
+
+    assert "cannot write" in readers[0].run(*readers[0].mount_arguments(), check=False).stderr
+
+
 def test_administration_needs_its_policy_and_no_more(new_role, node, archive):
     save_steps(node.mount(), [1, 2])
     node.do("rm", "run/checkpoint-1")
