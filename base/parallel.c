@@ -57,14 +57,18 @@ int parallel_run(size_t count, unsigned width, parallel_task *task, void *contex
     return batch.result;
 }
 
-/* On Linux these three settings apply to this thread only, and the threads that it starts inherit
- * them. */
-static void *run_gently(void *batch)
+/* On Linux these three settings apply to this thread only. */
+void parallel_become_gentle(void)
 {
     (void)setpriority(PRIO_PROCESS, 0, MAX(getpriority(PRIO_PROCESS, 0), GENTLE_NICE));
     /* A SCHED_BATCH thread does not preempt other threads when it wakes up. */
     (void)sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0});
     (void)syscall(SYS_ioprio_set, IO_PRIORITY_OF_THREAD, 0, GENTLE_IO_PRIORITY);
+}
+
+static void *run_gently(void *batch)
+{
+    parallel_become_gentle();
     run(batch);
     return NULL;
 }

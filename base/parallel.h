@@ -15,5 +15,8 @@ int parallel_run(size_t count, unsigned width, parallel_task *task, void *contex
 int parallel_run_gently(size_t count, unsigned width, parallel_task *task, void *context,
                         struct error *error);
 
+/* Gives those priorities to this thread and to the threads that it starts, for good. */
+void parallel_become_gentle(void);
+
 /* How many connections one direction of transfer uses: 32, and up to 128 with enough cores. */
 unsigned parallel_connections(void);

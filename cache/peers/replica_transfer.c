@@ -18,8 +18,8 @@
 #define RANGES_AT_ONCE 3
 #define RETRY_PAUSE (500 * MILLISECOND)
 #define POLL (20 * MILLISECOND)
-/* While this node is saving, each connection rests this many times as long as it worked. */
-#define YIELD_FACTOR 16
+/* Each range waits up to this long at an end that is saving. */
+#define YIELD_TIME SECOND
 
 struct pull {
     struct shared_run *run;
@@ -54,9 +54,9 @@ static bool is_wanted(const struct pull *pull)
            replicas_find(pull->run->cache, &pull->set->id, pull->owner);
 }
 
-/* Locked. */
-static bool is_saving(const struct cache *cache)
+static bool is_saving(struct cache *cache)
 {
+    LOCK_SCOPE(&cache->lock);
     FOR_EACH_VALUE (struct unit, unit, cache->dirty)
         if (unit_is_save(unit) &&
             (unit_has_writer(unit) || clock_steady() - unit->touched_at < cache->config->settle))
@@ -64,24 +64,28 @@ static bool is_saving(const struct cache *cache)
     return false;
 }
 
-/* Waits until the bandwidth allows `length` more bytes, and for `rest` if this node is saving. */
-static int await_turn(struct pull *pull, uint64_t length, int64_t rest)
+static void yield_to_saves(struct shared_run *run)
 {
-    struct cache *cache = pull->run->cache;
+    for (int64_t until = clock_steady() + YIELD_TIME;
+         !run->stopping && is_saving(run->cache) && clock_steady() < until;)
+        clock_sleep(POLL);
+}
+
+/* Waits until the bandwidth allows `length` more bytes. */
+static int await_turn(struct pull *pull, uint64_t length)
+{
     uint64_t bandwidth = pull->run->replication->bandwidth;
-    int64_t began = clock_steady();
-    int64_t turn = began;
+    int64_t turn = clock_steady();
     if (bandwidth) {
         LOCK_SCOPE(&pull->lock);
         turn = pull->next_at =
-            MAX(pull->next_at, began) + (int64_t)((double)length * SECOND / (double)bandwidth);
+            MAX(pull->next_at, turn) + (int64_t)((double)length * SECOND / (double)bandwidth);
     }
     for (;; clock_sleep(CLAMP(turn - clock_steady(), MILLISECOND, POLL))) {
-        LOCK_SCOPE(&cache->lock);
-        int64_t now = clock_steady();
+        LOCK_SCOPE(&pull->run->cache->lock);
         if (!is_wanted(pull))
             return -ECANCELED;
-        if (now >= turn && (now - began >= rest || !is_saving(cache)))
+        if (clock_steady() >= turn)
             return 0;
     }
 }
@@ -110,7 +114,7 @@ static int request_range(struct file_pull *file, uint64_t offset, uint64_t lengt
     struct peer_exchange exchange = {pull->owner, request, PEER_PATIENCE,
                                      write_piece, &range,  length};
     pull->run->requests_sent++;
-    int rc = peer_client_send(pull->run->client, &exchange, &refusal, error);
+    int rc = peer_client_send(pull->run->replication->client, &exchange, &refusal, error);
     return rc == 0 && refusal
                ? error_set(error, -EIO, "rank %u cannot read %s", pull->owner, file->entry->path)
                : rc;
@@ -122,15 +126,18 @@ static int pull_range(void *context, size_t index, struct error *error)
     struct pull *pull = file->pull;
     uint64_t offset = index * pull->range_size;
     uint64_t length = MIN(pull->range_size, file->entry->size - offset);
-    int rc = await_turn(pull, length, 0);
-    int64_t began = clock_steady();
+    yield_to_saves(pull->run);
+    int rc = await_turn(pull, length);
     if (rc == 0)
         rc = request_range(file, offset, length, error);
     if (rc < 0)
         return rc;
-    /* Writing starts now, so that the sync at the end has little left to do. */
-    (void)sync_file_range(file->fd, (off_t)offset, (off_t)length, SYNC_FILE_RANGE_WRITE);
-    return await_turn(pull, 0, YIELD_FACTOR * (clock_steady() - began));
+    /* Nobody will read it soon, so it must not take the memory that the next save will use. */
+    if (sync_file_range(file->fd, (off_t)offset, (off_t)length,
+                        SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER) < 0)
+        return error_system(error, -errno, "cannot store %s", file->entry->path);
+    (void)posix_fadvise(file->fd, (off_t)offset, (off_t)length, POSIX_FADV_DONTNEED);
+    return 0;
 }
 
 static int keep_file(struct cache *cache, struct file_pull *file, const char *name)
@@ -141,7 +148,6 @@ static int keep_file(struct cache *cache, struct file_pull *file, const char *na
         rc = or_errno(fsync(file->fd));
     if (rc < 0)
         return rc;
-    (void)posix_fadvise(file->fd, 0, 0, POSIX_FADV_DONTNEED);
     for (uint64_t block = 0; block < blocks_count(entry); block++)
         file->crcs[block] = GUINT32_TO_BE(file->crcs[block]);
     g_autoptr(GBytes) crcs = g_bytes_new(file->crcs, blocks_count(entry) * sizeof(uint32_t));
@@ -286,6 +292,7 @@ void *replication_fetch(void *context)
             if (!choose(&pull)) {
                 (void)note_trouble(replication, NULL);
                 cache->replica_room = 0;
+                peer_client_tidy(replication->client);
                 clock_wait(&replication->wake, &cache->lock, 5 * POLL);
                 continue;
             }
@@ -351,5 +358,7 @@ int replication_serve(struct shared_run *run, json_t *request, struct peer_strea
         if (!found || length > PEER_MAX_READ || offset + length > found->size)
             return -ESTALE;
     }
+    parallel_become_gentle();
+    yield_to_saves(run);
     return held_stream_open(run->cache, &content, offset, length, stream);
 }

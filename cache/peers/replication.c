@@ -31,6 +31,7 @@ struct replication *replication_new(struct shared_run *run, const struct members
     *replication = (struct replication){
         .placement = {membership->nodes, MIN(membership->replicas, membership->nodes - 1)},
         .bandwidth = membership->peer_bandwidth,
+        .client = peer_client_new(membership->roster),
         .unions = replica_judge_new_unions(),
         .plan = plan_new(),
     };
@@ -47,6 +48,7 @@ void replication_free(struct replication *replication)
 {
     if (!replication)
         return;
+    peer_client_free(replication->client);
     ledger_free(replication->ledger);
     g_ptr_array_unref(replication->unions);
     plan_free(replication->arrived);

@@ -11,6 +11,8 @@ struct replication {
     /* Fixed. */
     struct placement placement;
     uint64_t bandwidth; /* 0 for no limit */
+    /* For the bytes of replicas alone, because the threads that serve it get low priority. */
+    struct peer_client *client;
 
     _Atomic uint64_t received; /* bytes of replicas */
 

@@ -113,6 +113,8 @@ static void service_free(struct service *service, bool over)
     g_autoptr(shared_run) run = service->run;
     struct shared_runs *runs = run->cache->shared_runs;
     peer_client_cancel(run->client);
+    if (run->replication)
+        peer_client_cancel(run->replication->client);
     {
         LOCK_SCOPE(&run->lock);
         run->stopping = true;

@@ -126,23 +126,26 @@ def save_while_copying(bench: Bench, archive: S3Archive, source: Path, size: int
     seconds: dict[str, list[float]] = defaultdict(list)
     with new_job(bench, archive, 2, mirror_every=100, keep=1, settle=SETTLE) as nodes:
 
-        def save() -> float:
-            path = nodes[0] / f"run/step-{next(steps)}.pt"
-            wall = timed(partial(torch.save, state, path)).wall
-            path.unlink()
-            return wall
+        def saves() -> Iterator[float]:
+            """Each replaces the one before, whose memory the next one reuses."""
+            paths = [nodes[0] / f"run/step-{next(steps)}.pt" for _ in range(10)]
+            for at, path in enumerate(paths):
+                wall = timed(partial(torch.save, state, path)).wall
+                paths[at - 1].unlink(missing_ok=True)
+                if at >= 2:
+                    yield wall
+            paths[-1].unlink()
 
         def received() -> int:
             return min(int(peers_of(node)["replicas"]["received_bytes"]) for node in nodes)
 
         for _ in range(bench.rounds(3)):
             os.sync()
-            seconds["idle"] += [save() for _ in range(8)]
+            seconds["idle"] += saves()
             before = received()
             save_shards(nodes, source)
             eventually(lambda: received() > before, timeout=120)  # noqa: B023
-            for _ in range(8):
-                wall = save()
+            for wall in saves():
                 if received() < before + size or not seconds["replicating"]:
                     seconds["replicating"].append(wall)
             replicate(nodes[0], 600)
