@@ -51,10 +51,9 @@ const struct command command_ls = {
     .name = "ls",
     .operands = {"PATH"},
     .summary = "list checkpoints, where each is, and why",
-    .description =
-        "Lists the checkpoints under PATH, oldest first: their state (writing, sealed,\n"
-        "doubtful, torn), their tier (local, both, archive, cold), their safety (disk,\n"
-        "replicated, archived), why they are there, and what happens next.",
+    .description = "Lists the checkpoints under PATH, oldest first: their state (writing, sealed,\n"
+                   "doubtful, torn), their tier (local, both, archive, cold), their safety (disk,\n"
+                   "replicated, archived), why they are there, and what happens next.",
     .options = (const struct option_spec[]){OPTION_JSON, {0}},
     .run = run_ls,
 };

@@ -36,8 +36,8 @@ struct replication *replication_new(struct shared_run *run, const struct members
 void replication_free(struct replication *replication);
 
 /* The threads. They end once the run is stopping. */
-void *replication_run(void *run);
-void *replication_fetch(void *run);
+void *replication_run(void *context);
+void *replication_fetch(void *context);
 
 /* Passes on the plan, which is untrusted, that rank 0 sent to a node that was listening. */
 void replication_hear(struct shared_run *run, json_t *plan);

@@ -14,9 +14,9 @@ struct swarm;
 
 /* Reads of archived files below `path` go through it until swarm_leave(). A swarm that only reads
  * is given `listener`, which it takes, and answers its peers itself. Otherwise `listener` is
- * negative, and its run's server calls swarm_serve(). `*swarm` is set even after a failure. */
+ * negative, and its run's server calls swarm_serve(). `*joined` is set even after a failure. */
 int swarm_join(struct cache *cache, const char *path, const char *id, struct roster *roster,
-               int listener, struct swarm **swarm, struct error *error);
+               int listener, struct swarm **joined, struct error *error);
 /* Drops the reference that swarm_join() gave. */
 void swarm_leave(struct swarm *swarm);
 /* Leaves those at or below `path` that only read. */

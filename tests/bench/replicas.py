@@ -171,7 +171,8 @@ def resume(nodes: list[Node], save: str) -> tuple[float, float]:
 
 
 def lose_a_node(bench: Bench, server: S3Server, sources: dict[int, Path]) -> None:
-    rows, joins, totals = [], [], {}
+    rows, joins = [], []
+    totals: dict[str, float] = {}
     size = max(sources)
     with slow_archive(server, SLOW_ARCHIVE) as archive:
         for origin, part, lost in (

@@ -4,7 +4,8 @@ file(GLOB parsers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/base/*.c ${PROJECT_SOU
   ${PROJECT_SOURCE_DIR}/formats/export/*.c)
 foreach(source backends/archive/blocks backends/archive/loose backends/archive/manifest
     backends/archive/manifest_json backends/archive/object backends/archive/record
-    job/board job/message peer/message cli/config cli/options cli/suggest fs/control/protocol)
+    job/board job/carry job/ledger job/message job/replica_set job/statement peer/message
+    cli/config cli/options cli/suggest fs/control/protocol)
   list(APPEND parsers ${PROJECT_SOURCE_DIR}/${source}.c)
 endforeach()
 add_library(fuzzed STATIC EXCLUDE_FROM_ALL ${parsers} fuzz.c export.c)

@@ -28,9 +28,9 @@ static bool was_removed(void *context G_GNUC_UNUSED, const struct replica_set *s
 static void check_statement(json_t *json)
 {
     g_autoptr(GPtrArray) names = g_ptr_array_new();
-    struct ledger *ledger =
-        ledger_new(&(struct token){"0123456789abcdef0123456789abcdef"}, (struct placement){NODES, 1},
-                   names, &(struct ledger_host){NULL, judge, is_archived, was_removed}, 1);
+    struct ledger *ledger = ledger_new(
+        &(struct token){"0123456789abcdef0123456789abcdef"}, (struct placement){NODES, 1}, names,
+        &(struct ledger_host){NULL, judge, is_archived, was_removed}, 1);
     for (int64_t round = 0; round < 3; round++) {
         for (unsigned rank = 0; rank < NODES; rank++) {
             struct statement *statement = statement_from_json(json, "run");

@@ -33,7 +33,9 @@ CASES = [
     case("megatron", "megatron_distckpt", "iter_0000006", LONG),
 ]
 REPLICATED = [
-    case(one.id, " ".join(one.values[0]), one.values[1], () if one.id in ("dcp", "zero-2") else LONG)
+    case(
+        one.id, " ".join(one.values[0]), one.values[1], () if one.id in ("dcp", "zero-2") else LONG
+    )
     for one in CASES
 ]
 
@@ -84,7 +86,11 @@ def test_each_node_is_lost_in_turn_with_nothing_archived(
     accepting = threading.Event()
 
     def refuse_saves(request):
-        if request.command == "PUT" and f"/run/{newest}/" in request.path and not accepting.is_set():
+        if (
+            request.command == "PUT"
+            and f"/run/{newest}/" in request.path
+            and not accepting.is_set()
+        ):
             return s3_error(503, "SlowDown")
         return request.forward()
 

@@ -136,7 +136,9 @@ def test_pointers_links_and_modes_come_back_with_the_save(new_job):
     (nodes[1] / "run/latest").write_text("step-1")
 
     def describe(top):
-        return {p.name: (p.lstat().st_mode, p.is_file() and p.stat().st_mtime_ns) for p in top.iterdir()}
+        return {
+            p.name: (p.lstat().st_mode, p.is_file() and p.stat().st_mtime_ns) for p in top.iterdir()
+        }
 
     before = describe(nodes[1] / "run/step-1")
     replicate(nodes[1])
@@ -320,7 +322,8 @@ def test_ls_status_and_metrics_tell_the_three_kinds_of_safety(new_node):
             and status["safety"] == {"disk": 0, "replicated": 0, "archived": 0, safety: 1}
             and status["at_risk"]["checkpoints"] == at_risk
             and status["unreplicated"]["checkpoints"] == unreplicated
-            and f'ckptfs_saves{{safety="{safety}"}} 1' in node.do("status", "", "--prometheus").stdout
+            and f'ckptfs_saves{{safety="{safety}"}} 1'
+            in node.do("status", "", "--prometheus").stdout
             and f" {safety} " in node.do("ls", "run").stdout
         )
 
@@ -354,7 +357,11 @@ def test_a_partner_without_room_says_so(new_node):
     nodes = [new_node().mount(**RARELY), new_node().mount(cache_size="8M", **RARELY)]
     join(nodes, peers=True)
     save_dcp(nodes, 1, size=LARGE)
-    eventually(lambda: "rank 1 (node1): its cache has no room" in replicate(nodes[0], 1, check=False).stderr)
+    eventually(
+        lambda: (
+            "rank 1 (node1): its cache has no room" in replicate(nodes[0], 1, check=False).stderr
+        )
+    )
     assert nodes[0].row("run/step-1")["safety"] == "disk"
 
 
