@@ -38,7 +38,7 @@ static void add_space(struct table *table, const json_t *space)
              field_number(space, "limit_bytes") ? limit : "none", available, reserve);
     g_autofree char *replicas = field_size(space, "replica_bytes");
     if (field_number(space, "replica_bytes") > 0)
-        ADD_LINE(table, "replicas", "%s of that space, which they give up for a save", replicas);
+        ADD_LINE(table, "replica space", "%s, which is freed if a save needs it", replicas);
     if (json_is_integer(json_object_get(space, "free_inodes")))
         ADD_LINE(table, "inodes", "%lld free", field_number(space, "free_inodes"));
 }
@@ -90,6 +90,9 @@ static void add_transfer(struct table *table, const json_t *transfer)
     g_autofree char *down_rate = field_size(transfer, "download_rate");
     ADD_LINE(table, "uploaded", "%s, now %s/s", up, up_rate);
     ADD_LINE(table, "downloaded", "%s, now %s/s", down, down_rate);
+    g_autofree char *shared = field_size(transfer, "shared_bytes");
+    if (field_number(transfer, "shared_bytes") > 0)
+        ADD_LINE(table, "from peers", "%s of archived files", shared);
     ADD_LINE(table, "requests", "%lld, %lld retried", field_number(transfer, "requests"),
              field_number(transfer, "retries"));
 }

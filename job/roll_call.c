@@ -23,6 +23,7 @@ void roll_call_clear(struct roll_call *roll_call)
     g_free(roll_call->roll);
     enrolment_clear(&roll_call->own);
     g_free(roll_call->call_etag);
+    g_free(roll_call->old_ranks);
     g_free(roll_call->resume);
     json_decref(roll_call->peers);
     json_decref(roll_call->carried);
@@ -103,6 +104,7 @@ static int read_enrolment(void *context, size_t index, struct error *error)
         .past_saves = notice_array_new(),
         .peer = json_incref(json_object_get(message, "peer")),
         .replicas = statement_from_json(json_object_get(message, "replicas"), roll_call->run),
+        .predates_replicas = !json_object_get(message, "replicas"),
         .etag = etag,
     };
     token_parse(text_field(message, "attempt"), &enrolment->attempt);
@@ -121,9 +123,10 @@ static int read_enrolment(void *context, size_t index, struct error *error)
 static int publish(struct roll_call *roll_call, json_t *outcome, bool force, struct error *error)
 {
     json_auto_t *message = outcome;
-    json_object_update_new(message, json_pack("{ss ss si}", "id", roll_call->id, "attempt",
+    json_object_update_new(message, json_pack("{ss ss si si}", "id", roll_call->id, "attempt",
                                               roll_call->own.attempt.text, "nodes",
-                                              (int)roll_call->own.nodes));
+                                              (int)roll_call->own.nodes, "replicas",
+                                              (int)roll_call->replicas));
     g_autofree char *key = call_key(roll_call);
     json_auto_t *stored = NULL;
     int rc = message_read(roll_call->store, key, &stored, &roll_call->call_etag, error);
@@ -163,6 +166,21 @@ static int gather_peers(struct roll_call *roll_call, struct error *error)
                      ranks);
 }
 
+/* A job keeps replicas only if all its nodes can. */
+static void find_old_peers(struct roll_call *roll_call)
+{
+    g_autoptr(GArray) old = g_array_new(false, false, sizeof(unsigned));
+    for (unsigned rank = 0; rank < roll_call->own.nodes; rank++)
+        if (roll_call->roll[rank].predates_replicas)
+            g_array_append_val(old, rank);
+    if (old->len == 0 || !roll_call->peers || roll_call->reading)
+        return;
+    g_autoptr(GPtrArray) names = roll_call_names(roll_call);
+    g_free(roll_call->old_ranks);
+    roll_call->old_ranks = message_name_ranks(old, names);
+    roll_call->replicas = 0;
+}
+
 int roll_call_lead(struct roll_call *roll_call, bool all_ready, struct error *error)
 {
     if (!roll_call->own.attempt.text[0])
@@ -188,6 +206,8 @@ int roll_call_lead(struct roll_call *roll_call, bool all_ready, struct error *er
             return 0;
     if (rc == 0)
         rc = gather_peers(roll_call, error);
+    if (rc == 0)
+        find_old_peers(roll_call);
     /* Only the newest roll call may take over the previous job. This fails if there is a newer. */
     if (rc == 0 && !all_ready)
         rc = publish(roll_call, json_pack("{ss}", "state", "recovering"), false, error);
@@ -235,9 +255,9 @@ int roll_call_conclude(struct roll_call *roll_call, struct error *error)
     for (unsigned rank = 0; rank < roll_call->own.nodes; rank++)
         json_array_append_new(writers, json_string(roll_call->roll[rank].writer.text));
     return publish(roll_call,
-                   json_pack("{ss ss* so sO* si sO*}", "state", "started", "resume",
-                             roll_call->resume, "writers", writers, "peers", roll_call->peers,
-                             "replicas", (int)roll_call->replicas, "carried", roll_call->carried),
+                   json_pack("{ss ss* so sO* sO*}", "state", "started", "resume", roll_call->resume,
+                             "writers", writers, "peers", roll_call->peers, "carried",
+                             roll_call->carried),
                    false, error);
 }
 
@@ -264,6 +284,23 @@ static int read_outcome(struct roll_call *roll_call, const json_t *call, struct 
     return 1;
 }
 
+/* A rank 0 that predates replicas would start without them, and they would then be deleted. */
+static int check_replicas_known(const struct roll_call *roll_call, const json_t *call,
+                                struct error *error)
+{
+    if (json_object_get(call, "replicas") || !roll_call->own.replicas)
+        return 0;
+    FOR_EACH (struct holding, holding, roll_call->own.replicas->holdings) {
+        g_autofree char *path = replica_set_path(holding->set);
+        if (!holding->own)
+            return error_set(error, -EPROTO,
+                             "this node has a replica of %s, which rank 0's ckptfs is too old to "
+                             "resume from; upgrade that, and join again",
+                             path);
+    }
+    return 0;
+}
+
 int roll_call_attend(struct roll_call *roll_call, struct error *error)
 {
     g_autofree char *key = call_key(roll_call);
@@ -279,6 +316,8 @@ int roll_call_attend(struct roll_call *roll_call, struct error *error)
             if (rc != 0)
                 return rc;
         } else if (g_str_equal(text_field(call, "state"), "calling")) {
+            if ((rc = check_replicas_known(roll_call, call, error)) < 0)
+                return rc;
             json_int_t nodes = json_integer_value(json_object_get(call, "nodes"));
             /* A different number of nodes is not an error yet, since the call may be left over from
              * a rank 0 that died. */

@@ -20,6 +20,7 @@ struct enrolment {
     GPtrArray *past_saves; /* notices of its parts: due if the policy wants them, else held. The
                               token is that of the newest replica set that has the part. */
     struct statement *replicas; /* its holdings, of any job on the run */
+    bool predates_replicas;     /* its ckptfs is too old to keep or carry any */
 
     char *etag;
 };
@@ -40,6 +41,7 @@ struct roll_call {
     json_int_t called_nodes; /* the number of nodes that rank 0 expects, if it differs */
     char *call_etag;
     struct enrolment *roll; /* rank 0 only: by rank */
+    char *old_ranks;        /* rank 0 only: names the peers that predate replicas, or NULL */
     char *resume;           /* the outcome: a path, or NULL for a new run */
     json_t *peers;          /* and if the nodes are peers, each one's `peer`, by rank */
     unsigned replicas;      /* how many of each part the peers keep */

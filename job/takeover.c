@@ -56,7 +56,7 @@ static void gather(struct takeover *takeover, const struct roll_call *roll_call,
 static void choose_carried(struct takeover *takeover, const struct roll_call *roll_call,
                            const struct board *board)
 {
-    bool can_carry = roll_call->peers || roll_call->own.nodes == 1;
+    bool can_carry = (roll_call->peers && !roll_call->old_ranks) || roll_call->own.nodes == 1;
     g_clear_pointer(&takeover->carried, g_ptr_array_unref);
     g_clear_pointer(&takeover->uncarried, g_ptr_array_unref);
     takeover->carried = carry_choose(roll_call, can_carry ? board : NULL);

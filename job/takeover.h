@@ -13,7 +13,7 @@ struct takeover {
     bool *present;
     GPtrArray *candidates; /* notices, newest first, that have had no round yet */
     GPtrArray *carried;    /* as carry_choose(), from the first step on */
-    GPtrArray *uncarried;  /* the same, if the nodes are not peers and so cannot carry them */
+    GPtrArray *uncarried;  /* the same, if these nodes cannot carry them */
 };
 
 void takeover_clear(struct takeover *takeover);

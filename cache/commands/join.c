@@ -253,6 +253,20 @@ static int list_run(struct joiner *joiner, struct error *error)
     return 1;
 }
 
+/* Starting without a save that only replicas have would delete them. */
+static int check_nothing_left(struct joiner *joiner, struct error *error)
+{
+    GPtrArray *left = joiner->takeover.uncarried;
+    carry_over_prune(joiner->cache, left);
+    if (left->len == 0)
+        return 1;
+    const char *old_ranks = joiner->roll_call.old_ranks;
+    g_autofree char *path = replica_set_path(((struct carried *)left->pdata[left->len - 1])->set);
+    return error_set(
+        error, -EBUSY, "a part of %s is left only as a replica; to resume from it, %s%s", path,
+        old_ranks ? "upgrade ckptfs on " : "join with --peers", old_ranks ? old_ranks : "");
+}
+
 static int choose(struct joiner *joiner, struct error *error)
 {
     if (joiner->carried) {
@@ -504,10 +518,10 @@ static bool end_job(const struct joiner *joiner)
 
 static int run_stages(struct joiner *joiner, struct error *error)
 {
-    static stage *const leading[] = {settle,      recall_parts,   call_roll,     take_over,
-                                     await_ready, leave_last_job, list_run,      choose,
-                                     conclude,    carry_over,     become_member, make_contact,
-                                     NULL};
+    static stage *const leading[] = {
+        settle,         recall_parts,  call_roll,          take_over, await_ready,
+        leave_last_job, list_run,      check_nothing_left, choose,    conclude,
+        carry_over,     become_member, make_contact,       NULL};
     static stage *const following[] = {settle,       recall_parts, attend,     leave_last_job,
                                        list_run,     check_chosen, carry_over, become_member,
                                        make_contact, NULL};
@@ -543,7 +557,8 @@ static int run_stages(struct joiner *joiner, struct error *error)
 static bool is_made_up_for(const struct joiner *joiner, const struct notice *lost)
 {
     FOR_EACH (struct carried, one, joiner->carried)
-        if (notice_precedes(lost, one->set->save))
+        if (notice_precedes(lost, one->set->save) ||
+            notice_is_of(lost, one->set->save->directory, one->set->save->name))
             return true;
     return board_supersedes(joiner->takeover.leader->board, lost, true);
 }
@@ -563,17 +578,6 @@ static unsigned warn_of_lost_saves(struct joiner *joiner)
                      notice->why ? notice->why : "it is torn");
         count++;
     }
-    FOR_EACH (struct carried, one, joiner->takeover.uncarried) {
-        const struct notice *save = one->set->save;
-        const struct notice *posted =
-            notice_find(leader->board->notices, save->directory, save->name);
-        g_autofree char *path = notice_path(save);
-        if (posted && posted->state == NOTICE_TORN && !is_made_up_for(joiner, save))
-            command_warn(
-                &joiner->command, path,
-                "the nodes had replicas of %s, but only a join with --peers resumes from those",
-                path);
-    }
     return count;
 }
 
@@ -581,6 +585,10 @@ static unsigned warn_of_lost_saves(struct joiner *joiner)
 static void explain(struct joiner *joiner)
 {
     const char *resume = joiner->roll_call.resume;
+    if (joiner->roll_call.old_ranks)
+        command_warn(&joiner->command, joiner->run,
+                     "the job keeps no replicas, since ckptfs is too old for them on %s",
+                     joiner->roll_call.old_ranks);
     unsigned flaws = warn_of_lost_saves(joiner) +
                      latest_explain(&joiner->command, joiner->run, resume, joiner->carried);
     if (flaws > 0 && !resume)

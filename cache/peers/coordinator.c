@@ -168,21 +168,25 @@ static bool await_news(struct question *question)
     struct coordinator *coordinator = run->coordinator;
     int64_t board = peer_number(question->request, "board");
     int64_t plan = peer_number(question->request, "plan");
+    bool follows_plans = json_object_get(question->request, "plan") != NULL;
     int64_t until = clock_steady() + LISTEN_TIME;
     LOCK_SCOPE(&run->lock);
     bool flushing = coordinator->flushing;
-    for (int64_t left;
-         (flushing || !coordinator->flushing) && question->position >= coordinator->announced &&
-         board == coordinator->board && (plan == coordinator->plan || !coordinator->plan) &&
-         !run->stopping && (left = until - clock_steady()) > 0;)
+    for (int64_t left; (flushing || !coordinator->flushing) &&
+                       question->position >= coordinator->announced &&
+                       board == coordinator->board &&
+                       (plan == coordinator->plan || !coordinator->plan || !follows_plans) &&
+                       !run->stopping && (left = until - clock_steady()) > 0;)
         clock_wait(&coordinator->news, &run->lock, left);
     json_object_set_new(question->reply, "board", json_integer(coordinator->board));
     json_object_set_new(question->reply, "flushing", json_boolean(coordinator->flushing));
-    return coordinator->plan && plan != coordinator->plan;
+    return follows_plans && coordinator->plan && plan != coordinator->plan;
 }
 
 static int answer_listen(struct question *question)
 {
+    if (!json_object_get(question->request, "plan"))
+        replication_note_old_node(question->run, question->rank);
     if (await_news(question))
         json_object_set_new(question->reply, "plan",
                             replication_plan(question->run, question->rank));

@@ -99,6 +99,17 @@ int answer_statement(struct question *question)
     return 0;
 }
 
+void replication_note_old_node(struct shared_run *run, unsigned rank)
+{
+    if (!run->replication)
+        return;
+    struct statement *nothing = statement_new();
+    nothing->trouble = g_strdup("its ckptfs is too old for replicas");
+    LOCK_SCOPE(&run->replication->ledger_lock);
+    nothing->seen = ledger_serial(run->replication->ledger);
+    ledger_hear(run->replication->ledger, rank, nothing);
+}
+
 int answer_safety(struct question *question)
 {
     struct shared_run *run = question->run;
@@ -314,6 +325,7 @@ static void tell(struct teller *teller)
 static void note_safety(struct shared_run *run, bool in_touch)
 {
     LOCK_SCOPE(&run->cache->lock);
+    run->replication->in_touch = in_touch;
     FOR_EACH (struct kept_part, kept, replicas_all(run->cache)) {
         const struct planned_set *planned = plan_find(run->replication->plan, &kept->set->id);
         if (g_str_equal(kept->run, run->path))
@@ -334,7 +346,8 @@ void *replication_run(void *context)
         if (run->admitted)
             tell(&teller);
         g_autofree char *trouble = contact_trouble(run);
-        note_safety(run, !trouble);
+        /* A rank 0 that refuses statements no longer stands behind its plan. */
+        note_safety(run, !trouble && teller.last);
         room_watch_replicas(run->cache);
         clock_sleep(STEP_GAP);
         LOCK_SCOPE(&run->cache->lock);
@@ -375,9 +388,11 @@ json_t *replication_describe(struct shared_run *run)
         FOR_EACH (struct planned_set, planned, replication->plan->sets) {
             g_autofree char *path = replica_set_path(planned->set);
             if (planned->state != SET_DROPPED && token_equal(&planned->set->job, &run->job))
-                json_array_append_new(saves,
-                                      json_pack("{ss sb ss?}", "path", path, "safe",
-                                                planned->state == SET_SAFE, "why", planned->why));
+                json_array_append_new(
+                    saves,
+                    json_pack("{ss sb ss?}", "path", path, "safe",
+                              replication->in_touch && planned->state == SET_SAFE, "why",
+                              replication->in_touch ? planned->why : "a node is out of touch"));
         }
     return json_pack("{si sI so}", "count", replication ? (int)replication->placement.replicas : 0,
                      "received_bytes", replication ? (json_int_t)replication->received : 0, "saves",

@@ -27,6 +27,7 @@ struct replication {
     struct plan *plan;    /* the last that was */
     int64_t serial;       /* of the later of the two */
     bool frozen;          /* this node has enrolled for another job with what it has now */
+    bool in_touch;        /* what the plan says of other nodes still holds */
     char *trouble;
 };
 
@@ -34,6 +35,9 @@ struct replication {
 struct replication *replication_new(struct shared_run *run, const struct membership *membership);
 /* Accepts NULL. */
 void replication_free(struct replication *replication);
+
+/* For rank 0, when a node's daemon is one that predates replicas. It has deleted those it had. */
+void replication_note_old_node(struct shared_run *run, unsigned rank);
 
 /* The threads. They end once the run is stopping. */
 void *replication_run(void *context);

@@ -300,14 +300,25 @@ def test_nodes_that_come_back_bring_no_save_of_an_earlier_job(new_job, new_node)
     eventually(lambda: not any(map(replica_bytes, early)))
 
 
-def test_a_join_without_peers_says_that_it_passes_replicas_over(new_job):
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_join_without_peers_does_not_give_up_the_only_copy_of_a_save(new_job, lost):
+    nodes = new_job(2, peers=True, **RARELY)
+    saved = save_dcp(nodes, 1)
+    replicate(nodes[0])
+    nodes[lost].replace()
+    for result in together(lambda rank: join_as(nodes[rank], rank, 2, job="plain"), range(2)):
+        assert result.returncode == 1 and "to resume from it, join with --peers" in result.stderr
+    said = []
+    assert join(nodes, "next", peers=True, said=said) == "step-1"
+    assert read_files(nodes[lost] / "run/step-1") == saved
+    assert not [line for line in said if "could not be committed" in line]
+
+
+def test_a_join_without_peers_archives_a_save_whose_nodes_are_all_there(new_job):
     nodes = new_job(2, peers=True, **RARELY)
     save_dcp(nodes, 1)
     replicate(nodes[0])
-    nodes[1].replace()
-    said = []
-    assert join(nodes, "next", said=said) is None
-    assert "only a join with --peers resumes from those" in "\n".join(said)
+    assert join(nodes, "plain") == "step-1"
 
 
 def test_ls_status_and_metrics_tell_the_three_kinds_of_safety(new_node):
