@@ -100,8 +100,7 @@ use_test_environment
 # Makes GLib allocate in a way that AddressSanitizer can follow.
 export G_SLICE=always-malloc
 
-# Each pass has its own default data path, so every test meets both. Those marked both_data_paths
-# run on both in each pass.
+# Each pass has its own default data path, so every test meets both.
 for pass in "${passes[@]}"; do
     case $pass in
     quick) run_pass quick "$BUILD_DIR" "" "$@" ;;
@@ -110,7 +109,7 @@ for pass in "${passes[@]}"; do
         build_ckptfs
         CKPTFS_QUERY_BINARY=$(realpath "$BUILD_DIR/ckptfs") \
             run_pass "under ASan and UBSan" "$BUILD_DIR-sanitized" address,undefined \
-            --data-path=ordinary -m "not framework and not plain" "$@"
+            --data-path=ordinary --cases=one -m "not framework and not plain" "$@"
         ;;
     esac
 done

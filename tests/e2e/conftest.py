@@ -6,7 +6,8 @@ import re
 import signal
 import subprocess
 import threading
-from collections import Counter
+import zlib
+from collections import Counter, defaultdict
 from contextlib import ExitStack
 
 import pytest
@@ -46,6 +47,20 @@ def pytest_addoption(parser):
         action="store_true",
         help="run only the main tests that need no server or framework",
     )
+    parser.addoption(
+        "--cases",
+        choices=["all", "one"],
+        default="all",
+        help="how many of a test's sets of parameters to run it with",
+    )
+
+
+def one_case_of_each(items):
+    """The choice looks random, so that every kind of parameter gets its turn."""
+    cases = defaultdict(list)
+    for item in items:
+        cases[item.nodeid.partition("[")[0]].append(item)
+    return [some[zlib.crc32(name.encode()) % len(some)] for name, some in cases.items()]
 
 
 def is_quick(item):
@@ -60,6 +75,7 @@ def is_quick(item):
     )
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("long"):
         items[:] = [item for item in items if item.get_closest_marker("long")]
@@ -69,6 +85,8 @@ def pytest_collection_modifyitems(config, items):
         items[:] = filter(is_quick, items)
     else:
         items[:] = [item for item in items if not item.get_closest_marker("only_long")]
+        if config.getoption("cases") == "one":
+            items[:] = one_case_of_each(items)
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -41,21 +41,11 @@ def test_tables(mount):
     save_trainer(mount / "odd\x1b[2Jrun", 1000)
     mount.wait()
     heading, *lines = mount.do("ls").stdout.splitlines()
-    assert heading.split() == [
-        "PATH",
-        "STEP",
-        "STATE",
-        "TIER",
-        "SIZE",
-        "LOCAL",
-        "SAVED",
-        "WHY",
-        "NEXT",
-    ]
+    assert " ".join(heading.split()) == "PATH STEP STATE TIER SAFETY SIZE LOCAL SAVED WHY NEXT"
     for line, row in zip(lines, mount.ls(), strict=True):
         assert line.startswith(row["path"].replace("\x1b", "\\x1b") + " ")
         assert line[: heading.index("STEP") + 4].endswith(f" {row['step']}")
-        for column in ("state", "tier", "why", "next"):
+        for column in ("state", "tier", "safety", "why", "next"):
             assert line[heading.index(column.upper()) :].startswith(row[column])
 
     status = dict(
