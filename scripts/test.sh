@@ -14,7 +14,7 @@ case "${1:-}" in
 esac
 
 # The tests often wait on timers, so there are more workers than cores.
-workers=$(($(nproc) < 5 ? $(nproc) + 3 : 8))
+workers=$(($(nproc) < 3 ? $(nproc) + 5 : 8))
 failures=()
 ran_end_to_end=false
 
