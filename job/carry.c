@@ -7,6 +7,7 @@ struct found {
     struct replica_set *set;
     struct manifest *outline;
     GHashTable *takers; /* part to rank */
+    bool due;
 };
 
 static void found_free(void *item)
@@ -37,10 +38,11 @@ static void note_holding(GHashTable *sets, unsigned rank, const struct holding *
 {
     struct found *found = g_hash_table_lookup(sets, holding->set->id.text);
     if (!found) {
-        found = g_memdup2(&(struct found){holding->set, NULL, g_hash_table_new(NULL, NULL)},
+        found = g_memdup2(&(struct found){holding->set, NULL, g_hash_table_new(NULL, NULL), false},
                           sizeof *found);
         g_hash_table_insert(sets, holding->set->id.text, found);
     }
+    found->due |= holding->due;
     found->outline = holding->outline ? holding->outline : found->outline;
     if (holding->own || !g_hash_table_contains(found->takers, GUINT_TO_POINTER(holding->part)))
         g_hash_table_insert(found->takers, GUINT_TO_POINTER(holding->part), GUINT_TO_POINTER(rank));
@@ -106,7 +108,7 @@ GPtrArray *carry_choose(const struct roll_call *roll_call, const struct board *l
 
     GPtrArray *chosen = g_ptr_array_new_with_free_func(carried_free);
     FOR_EACH_VALUE (struct found, found, sets) {
-        bool due = is_due(roll_call, last, found->set->save);
+        bool due = found->due || is_due(roll_call, last, found->set->save);
         if (!is_whole(found) || !is_wanted(found, sets, due))
             continue;
         json_t *takers = json_array();

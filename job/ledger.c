@@ -39,6 +39,7 @@ struct tracked {
     struct manifest *outline;
     char *why;
     bool troubled;
+    bool due;
 
     /* Counted at each step. */
     uint8_t *held; /* by part: OWNER_BIT, and bit N for its Nth replica */
@@ -405,7 +406,9 @@ static void review(struct ledger *ledger, struct tracked *tracked)
     }
     /* One change of state can lead to another. */
     ledger->heard |= state != tracked->state;
-    ledger->changed |= state != tracked->state || troubled != tracked->troubled;
+    ledger->changed |= state != tracked->state || troubled != tracked->troubled ||
+                       tracked->due != is_due(ledger, tracked);
+    tracked->due = is_due(ledger, tracked);
     tracked->state = state;
     tracked->was_safe |= state == SET_SAFE;
 }
@@ -447,7 +450,8 @@ struct plan *ledger_plan(const struct ledger *ledger, unsigned rank)
         if (candidate->asked)
             g_ptr_array_add(plan->asked, notice_copy(candidate->save));
     FOR_EACH (struct tracked, tracked, ledger->sets) {
-        struct planned_set planned = {tracked->set, tracked->state, .why = tracked->why};
+        struct planned_set planned = {tracked->set, tracked->state, .why = tracked->why,
+                                      .due = tracked->due};
         if (tracked->fingerprints && !tracked->was_safe && !(tracked->held[rank] & OWNER_BIT)) {
             planned.fingerprint = tracked->fingerprints[rank];
             planned.outline = rank == 0 ? tracked->outline : NULL;

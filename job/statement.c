@@ -66,7 +66,7 @@ void statement_add_offer(struct statement *statement, const struct offer *offer)
 void statement_add_holding(struct statement *statement, const struct holding *holding)
 {
     struct holding copy = {replica_set_ref(holding->set), holding->part, holding->own,
-                           optional_ref(holding->outline)};
+                           optional_ref(holding->outline), holding->due};
     g_ptr_array_add(statement->holdings, g_memdup2(&copy, sizeof copy));
 }
 
@@ -80,10 +80,10 @@ json_t *statement_to_json(const struct statement *statement)
                               (json_int_t)offer->saved_at, "fingerprint", offer->fingerprint.text,
                               "writing", offer->writing, "part", optional_json(offer->part)));
     FOR_EACH (struct holding, holding, statement->holdings)
-        json_array_append_new(holdings,
-                              json_pack("{so si sb so*}", "set", replica_set_to_json(holding->set),
-                                        "part", (int)holding->part, "own", holding->own, "outline",
-                                        optional_json(holding->outline)));
+        json_array_append_new(
+            holdings, json_pack("{so si sb sb so*}", "set", replica_set_to_json(holding->set),
+                                "part", (int)holding->part, "own", holding->own, "due",
+                                holding->due, "outline", optional_json(holding->outline)));
     g_autofree char *trouble =
         statement->trouble ? g_utf8_make_valid(statement->trouble, -1) : NULL;
     return json_pack("{sI so so ss*}", "seen", (json_int_t)statement->seen, "offers", offers,
@@ -109,9 +109,10 @@ static void read_holding(struct statement *statement, json_t *json, const char *
     auto_manifest struct manifest *outline = part_from_json(json_object_get(json, "outline"));
     json_int_t part = number_field(json, "part");
     if (set && part < JOB_MAX_NODES)
-        statement_add_holding(
-            statement, &(struct holding){set, (unsigned)part,
-                                         json_is_true(json_object_get(json, "own")), outline});
+        statement_add_holding(statement,
+                              &(struct holding){set, (unsigned)part,
+                                                json_is_true(json_object_get(json, "own")), outline,
+                                                json_is_true(json_object_get(json, "due"))});
 }
 
 struct statement *statement_from_json(json_t *json, const char *run)
@@ -176,10 +177,11 @@ json_t *plan_to_json(const struct plan *plan)
         json_array_append_new(asked, notice_to_json(save));
     FOR_EACH (struct planned_set, planned, plan->sets)
         json_array_append_new(
-            sets, json_pack("{so ss ss so* si ss*}", "set", replica_set_to_json(planned->set),
-                            "state", set_states[planned->state], "fingerprint",
-                            planned->fingerprint.text, "outline", optional_json(planned->outline),
-                            "owners", (int)planned->owners, "why", planned->why));
+            sets,
+            json_pack("{so ss ss so* si ss* sb}", "set", replica_set_to_json(planned->set), "state",
+                      set_states[planned->state], "fingerprint", planned->fingerprint.text,
+                      "outline", optional_json(planned->outline), "owners", (int)planned->owners,
+                      "why", planned->why, "due", planned->due));
     return json_pack("{sI so so}", "serial", (json_int_t)plan->serial, "asked", asked, "sets",
                      sets);
 }
@@ -193,7 +195,8 @@ static void read_planned(struct plan *plan, json_t *json, const char *run)
                                   .state = (enum set_state)MAX(state, 0),
                                   .outline = outline,
                                   .owners = (unsigned)number_field(json, "owners"),
-                                  .why = (char *)text_field(json, "why")};
+                                  .why = (char *)text_field(json, "why"),
+                                  .due = json_is_true(json_object_get(json, "due"))};
     token_parse(text_field(json, "fingerprint"), &planned.fingerprint);
     if (set)
         plan_add(plan, &planned);

@@ -7,7 +7,7 @@
 
 /* A node's part of a save that has not committed. */
 struct offer {
-    struct notice *save;      /* NOTICE_DUE if it is due */
+    struct notice *save;      /* NOTICE_DUE if it is due, or protected although superseded */
     struct token fingerprint; /* empty unless the part is sealed and in the tree */
     int64_t saved_at;         /* as part_written_at() */
     bool writing;             /* it will soon be sealed, or torn */
@@ -20,6 +20,7 @@ struct holding {
     unsigned part; /* the rank that it belonged to in the set's job */
     bool own;
     struct manifest *outline; /* only in an enrolment, for part 0 */
+    bool due;                 /* only in an enrolment: as the last plan said */
 };
 
 struct statement {
@@ -57,6 +58,7 @@ struct planned_set {
     struct manifest *outline; /* which rank 0 is to keep; or NULL */
     unsigned owners;          /* bit N is set if placement_owner(N) of this node has a part */
     char *why;                /* for people: why it is not safe; or NULL */
+    bool due;                 /* a later save does not make up for it */
 };
 
 /* One node's share of the plan. */

@@ -372,7 +372,8 @@ void replicas_state(struct cache *cache, const char *run, bool enrolling,
         if (kept->whole && !kept->released && g_str_equal(kept->run, run) &&
             (!enrolling || is_intact(cache, kept)))
             statement_add_holding(statement, &(struct holding){kept->set, kept->part, kept->own,
-                                                               enrolling ? kept->outline : NULL});
+                                                               enrolling ? kept->outline : NULL,
+                                                               enrolling && kept->due});
 }
 
 bool replicas_are_covered(struct cache *cache, const struct notice *save, int64_t saved_at,

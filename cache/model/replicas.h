@@ -22,6 +22,7 @@ struct kept_part {
 
     bool whole;
     bool safe;      /* so rank 0 says of its set, and no node is out of touch */
+    bool due;       /* so rank 0 says too */
     bool carried;   /* the job that is joining takes its set over */
     bool withdrawn; /* the user has removed its save by name */
 };

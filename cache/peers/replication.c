@@ -193,6 +193,9 @@ static void add_offer(struct teller *teller, const struct unit *unit, bool with_
     if (!unit_needs_watching(unit) || (unit->members->len == 0 && !owed) ||
         (unit_is_temporary(unit) && !unit_is_dirty(unit)))
         return;
+    /* The best checkpoint, for example. The policy archives it only once it is no longer kept. */
+    due |=
+        unit->series && unit->plan.protection != REASON_NONE && series_newest(unit->series) != unit;
     struct offer offer = {part_notice(unit, due ? NOTICE_DUE : NOTICE_HELD),
                           fingerprint_of(teller, unit), 0,
                           unit_is_dirty(unit) && !unit_is_blocked(unit), NULL};
@@ -328,8 +331,10 @@ static void note_safety(struct shared_run *run, bool in_touch)
     run->replication->in_touch = in_touch;
     FOR_EACH (struct kept_part, kept, replicas_all(run->cache)) {
         const struct planned_set *planned = plan_find(run->replication->plan, &kept->set->id);
-        if (g_str_equal(kept->run, run->path))
-            kept->safe = in_touch && planned && planned->state == SET_SAFE;
+        if (!g_str_equal(kept->run, run->path))
+            continue;
+        kept->safe = in_touch && planned && planned->state == SET_SAFE;
+        kept->due = planned ? planned->due : kept->due;
     }
 }
 

@@ -6,8 +6,9 @@ import threading
 
 import pytest
 
-from harness.jobs import join, replicate, settle
+from harness.jobs import join, peers_of, replicate, settle
 from harness.s3_proxy import Proxy, s3_error
+from harness.system import eventually
 from harness.workloads import require, run_workload
 
 pytestmark = [pytest.mark.framework, pytest.mark.root, pytest.mark.s3, pytest.mark.timeout(400)]
@@ -99,6 +100,7 @@ def test_each_node_is_lost_in_turn_with_nothing_archived(
         trained = train_peers(nodes, words, "save")
         for lost in nodes:
             replicate(nodes[0])
+            eventually(lambda: all(one["safe"] for one in peers_of(nodes[0])["replicas"]["saves"]))
             lost.replace()
             assert join(nodes, lost.directory.name, peers=True) == newest
             assert train_peers(nodes, words, "resume") == trained

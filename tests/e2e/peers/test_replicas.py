@@ -113,6 +113,21 @@ def test_due_uploads_are_finished_from_the_replicas(new_job, new_node):
     eventually(lambda: not any(map(replica_bytes, nodes)), "archived saves need no replicas")
 
 
+@pytest.mark.parametrize("lost", [0, 1])
+def test_the_best_checkpoint_outlasts_a_node_too(new_job, archive, lost):
+    nodes = new_job(2, peers=True, **RARELY)
+    best = save_dcp(nodes, 1)
+    (nodes[0] / "run/best").symlink_to("step-1")
+    for step in (2, 3):
+        save_dcp(nodes, step)
+    eventually(lambda: sets_of(nodes[1]) == {"run/step-1": True, "run/step-3": True})
+    nodes[lost].replace()
+    assert join(nodes, "next", peers=True) == "step-3"
+    assert read_files(nodes[lost] / "run/step-1") == best
+    settle(nodes)
+    assert archive.files("run/step-1") == best
+
+
 @pytest.mark.parametrize("alone", [False, True], ids=["with-a-new-node", "alone"])
 def test_a_node_that_writes_nothing_is_a_standby(new_job, new_node, alone):
     trainer, standby = new_job(2, peers=True, **RARELY)

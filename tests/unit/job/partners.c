@@ -78,7 +78,7 @@ static void follow(struct cluster *cluster, struct node *node, const struct plan
             continue;
         auto_manifest struct manifest *part = cluster_make_part(node, save);
         assert_string_equal(part_fingerprint(part).text, planned->fingerprint.text);
-        keep(node, (struct kept){{planned->set, rank, true, planned->outline}, part, 0});
+        keep(node, (struct kept){{planned->set, rank, true, planned->outline, false}, part, 0});
     }
     for (unsigned nth = 1; planned->state == SET_COPYING && nth <= cluster->replicas; nth++) {
         unsigned owner =
@@ -88,7 +88,7 @@ static void follow(struct cluster *cluster, struct node *node, const struct plan
         assert_int_equal(source != NULL, planned->owners >> nth & 1);
         if (source && !find_kept(node, planned->set, owner))
             keep(node,
-                 (struct kept){{planned->set, owner, false, source->holding.outline},
+                 (struct kept){{planned->set, owner, false, source->holding.outline, false},
                                source->files,
                                cluster->now + g_rand_int_range(cluster->dice, 0, 20) * SECOND});
     }
