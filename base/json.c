@@ -2,6 +2,16 @@
 
 #include "base/scope.h"
 
+const char *json_get_text(const json_t *json, const char *field)
+{
+    return json_string_value(json_object_get(json, field));
+}
+
+int64_t json_get_count(const json_t *json, const char *field)
+{
+    return MAX(json_integer_value(json_object_get(json, field)), 0);
+}
+
 json_t *json_from_bytes(GBytes *bytes)
 {
     if (!bytes)

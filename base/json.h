@@ -3,6 +3,12 @@
 
 #include <glib.h>
 #include <jansson.h>
+#include <stdint.h>
+
+/* A field of an untrusted object, borrowed. NULL unless it is a string. */
+const char *json_get_text(const json_t *json, const char *field);
+/* 0 unless the field is an integer that is not negative. */
+int64_t json_get_count(const json_t *json, const char *field);
 
 /* As a base64 string. NULL, or a value that is no string, gives NULL. */
 json_t *json_from_bytes(GBytes *bytes);

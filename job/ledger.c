@@ -406,9 +406,10 @@ static void review(struct ledger *ledger, struct tracked *tracked)
     }
     /* One change of state can lead to another. */
     ledger->heard |= state != tracked->state;
-    ledger->changed |= state != tracked->state || troubled != tracked->troubled ||
-                       tracked->due != is_due(ledger, tracked);
-    tracked->due = is_due(ledger, tracked);
+    bool due = is_due(ledger, tracked);
+    ledger->changed |=
+        state != tracked->state || troubled != tracked->troubled || due != tracked->due;
+    tracked->due = due;
     tracked->state = state;
     tracked->was_safe |= state == SET_SAFE;
 }

@@ -1,19 +1,10 @@
 #include "job/statement.h"
 
+#include "base/json.h"
 #include "base/scope.h"
 #include "base/text.h"
 
 static const char *const set_states[] = {"kept", "copying", "safe", "dropped", NULL};
-
-static const char *text_field(const json_t *json, const char *name)
-{
-    return json_string_value(json_object_get(json, name));
-}
-
-static json_int_t number_field(const json_t *json, const char *name)
-{
-    return MAX(json_integer_value(json_object_get(json, name)), 0);
-}
 
 static struct manifest *optional_ref(struct manifest *manifest)
 {
@@ -94,10 +85,10 @@ static void read_offer(struct statement *statement, json_t *json, const char *ru
 {
     auto_manifest struct manifest *part = part_from_json(json_object_get(json, "part"));
     struct offer offer = {.save = notice_from_json(json_object_get(json, "save"), run),
-                          .saved_at = number_field(json, "saved_at"),
+                          .saved_at = json_get_count(json, "saved_at"),
                           .writing = json_is_true(json_object_get(json, "writing")),
                           .part = part};
-    token_parse(text_field(json, "fingerprint"), &offer.fingerprint);
+    token_parse(json_get_text(json, "fingerprint"), &offer.fingerprint);
     if (offer.save)
         statement_add_offer(statement, &offer);
     notice_free(offer.save);
@@ -107,7 +98,7 @@ static void read_holding(struct statement *statement, json_t *json, const char *
 {
     g_autoptr(replica_set) set = replica_set_from_json(json_object_get(json, "set"), run);
     auto_manifest struct manifest *outline = part_from_json(json_object_get(json, "outline"));
-    json_int_t part = number_field(json, "part");
+    json_int_t part = json_get_count(json, "part");
     if (set && part < JOB_MAX_NODES)
         statement_add_holding(statement,
                               &(struct holding){set, (unsigned)part,
@@ -118,8 +109,8 @@ static void read_holding(struct statement *statement, json_t *json, const char *
 struct statement *statement_from_json(json_t *json, const char *run)
 {
     struct statement *statement = statement_new();
-    statement->seen = number_field(json, "seen");
-    statement->trouble = g_strdup(text_field(json, "trouble"));
+    statement->seen = json_get_count(json, "seen");
+    statement->trouble = g_strdup(json_get_text(json, "trouble"));
     const json_t *offers = json_object_get(json, "offers");
     const json_t *holdings = json_object_get(json, "holdings");
     for (size_t i = 0; i < json_array_size(offers); i++)
@@ -190,14 +181,15 @@ static void read_planned(struct plan *plan, json_t *json, const char *run)
 {
     g_autoptr(replica_set) set = replica_set_from_json(json_object_get(json, "set"), run);
     auto_manifest struct manifest *outline = part_from_json(json_object_get(json, "outline"));
-    int state = text_field(json, "state") ? text_index(set_states, text_field(json, "state")) : -1;
+    int state =
+        json_get_text(json, "state") ? text_index(set_states, json_get_text(json, "state")) : -1;
     struct planned_set planned = {.set = set,
                                   .state = (enum set_state)MAX(state, 0),
                                   .outline = outline,
-                                  .owners = (unsigned)number_field(json, "owners"),
-                                  .why = (char *)text_field(json, "why"),
+                                  .owners = (unsigned)json_get_count(json, "owners"),
+                                  .why = (char *)json_get_text(json, "why"),
                                   .due = json_is_true(json_object_get(json, "due"))};
-    token_parse(text_field(json, "fingerprint"), &planned.fingerprint);
+    token_parse(json_get_text(json, "fingerprint"), &planned.fingerprint);
     if (set)
         plan_add(plan, &planned);
 }
@@ -205,7 +197,7 @@ static void read_planned(struct plan *plan, json_t *json, const char *run)
 struct plan *plan_from_json(json_t *json, const char *run)
 {
     struct plan *plan = plan_new();
-    plan->serial = number_field(json, "serial");
+    plan->serial = json_get_count(json, "serial");
     const json_t *asked = json_object_get(json, "asked");
     const json_t *sets = json_object_get(json, "sets");
     for (size_t i = 0; i < json_array_size(asked); i++) {

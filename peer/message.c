@@ -29,11 +29,6 @@ const char *peer_path(const json_t *json, const char *field, const char *run)
     return sound ? path : NULL;
 }
 
-int64_t peer_number(const json_t *json, const char *field)
-{
-    return MAX(json_integer_value(json_object_get(json, field)), 0);
-}
-
 static const char *inner_path(const json_t *json, const char *field, const char *run)
 {
     const char *path = peer_path(json, field, run);
@@ -119,7 +114,7 @@ struct peer_file *peer_file_from_json(json_t *json, const char *run, unsigned no
     file->target = g_strdup(target);
     file->xattrs = json_deep_copy(xattrs);
     file->owner = (unsigned)owner;
-    file->stamp = peer_number(json, "stamp");
+    file->stamp = json_get_count(json, "stamp");
     file->archived = json_is_true(json_object_get(json, "archived"));
     file->text = json_to_bytes(json_object_get(json, "text"));
     if (file->text &&
@@ -204,7 +199,7 @@ bool peer_change_from_json(json_t *json, const char *run, struct peer_change *ch
         .origin = (unsigned)origin,
         .path = inner_path(json, "path", run),
         .to = inner_path(json, "to", run),
-        .owner = (unsigned)MIN(peer_number(json, "owner"), INT_MAX),
+        .owner = (unsigned)MIN(json_get_count(json, "owner"), INT_MAX),
         .absorbed = json_is_true(json_object_get(json, "absorbed")),
         .no_replace = json_is_true(json_object_get(json, "no_replace")),
         .parents = json_object_get(json, "parents"),

@@ -25,8 +25,6 @@
 json_t *peer_parse(const char *text, size_t length);
 /* The field of `json`, borrowed, if it is a plain path that is `run` or lies below it; or NULL. */
 const char *peer_path(const json_t *json, const char *field, const char *run);
-/* The field if it is a whole number that is not negative, and otherwise 0. */
-int64_t peer_number(const json_t *json, const char *field);
 
 /* A file, directory or symlink on some node. It is reference counted, and never changes once it
  * has been shared. */

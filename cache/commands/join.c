@@ -9,11 +9,13 @@
  *   7. Peers make sure that they can reach rank 0, and it them.
  * Nodes that only read leave the run's job alone. They enrol, learn the checkpoint and form a
  * swarm. */
+#include "base/json.h"
 #include "base/log.h"
 #include "base/path.h"
 #include "base/text.h"
 #include "cache/commands/carry_over.h"
 #include "cache/commands/command.h"
+#include "cache/commands/join_warnings.h"
 #include "cache/commands/latest.h"
 #include "cache/job/lead.h"
 #include "cache/job/thread.h"
@@ -452,7 +454,7 @@ static int offer_peering(struct joiner *joiner, struct error *error)
         return 0;
     if (own->nodes > ROSTER_MAX_NODES)
         return error_set(error, -EINVAL, "--peers takes at most %d nodes", ROSTER_MAX_NODES);
-    joiner->peer_bandwidth = (uint64_t)peer_number(options, "peer_bandwidth");
+    joiner->peer_bandwidth = (uint64_t)json_get_count(options, "peer_bandwidth");
     /* The last swarm may have the port. */
     if (joiner->roll_call.reading)
         swarm_leave_readers(cache, joiner->run);
@@ -554,50 +556,6 @@ static int run_stages(struct joiner *joiner, struct error *error)
     return rc;
 }
 
-static bool is_made_up_for(const struct joiner *joiner, const struct notice *lost)
-{
-    FOR_EACH (struct carried, one, joiner->carried)
-        if (notice_precedes(lost, one->set->save) ||
-            notice_is_of(lost, one->set->save->directory, one->set->save->name))
-            return true;
-    return board_supersedes(joiner->takeover.leader->board, lost, true);
-}
-
-/* Rank 0 also knows of the saves of which no joining node has a part. Returns how many. */
-static unsigned warn_of_lost_saves(struct joiner *joiner)
-{
-    const struct leader *leader = joiner->takeover.leader;
-    unsigned count = 0;
-    if (!leader || !leader->board)
-        return 0;
-    FOR_EACH (struct notice, notice, leader->board->notices) {
-        if (notice->state != NOTICE_TORN || is_made_up_for(joiner, notice))
-            continue;
-        g_autofree char *path = path_join(notice->directory, notice->name);
-        command_warn(&joiner->command, path, "the last job's %s could not be committed: %s", path,
-                     notice->why ? notice->why : "it is torn");
-        count++;
-    }
-    return count;
-}
-
-/* So that lost work never looks like a new run. */
-static void explain(struct joiner *joiner)
-{
-    const char *resume = joiner->roll_call.resume;
-    if (joiner->roll_call.old_ranks)
-        command_warn(&joiner->command, joiner->run,
-                     "the job keeps no replicas, since ckptfs is too old for them on %s",
-                     joiner->roll_call.old_ranks);
-    unsigned flaws = warn_of_lost_saves(joiner) +
-                     latest_explain(&joiner->command, joiner->run, resume, joiner->carried);
-    if (flaws > 0 && !resume)
-        command_warn(&joiner->command, joiner->run,
-                     "/%s has been saved to before, but has no whole checkpoint, so the job starts "
-                     "from the beginning",
-                     joiner->run);
-}
-
 int cache_join(struct cache *cache, const char *path, const struct cache_watch *watch,
                json_t **result, struct error *error)
 {
@@ -619,7 +577,7 @@ int cache_join(struct cache *cache, const char *path, const struct cache_watch *
     if (rc == 0)
         rc = run_stages(&joiner, error);
     if (rc == 0)
-        explain(&joiner);
+        join_warn(&joiner.command, &joiner.roll_call, joiner.takeover.leader, joiner.carried);
     if (rc == 0)
         *result = json_pack("{ss? sb}", "resume", joiner.roll_call.resume, "peers",
                             joiner.roll_call.own.peer != NULL);

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include "base/json.h"
 #include "base/path.h"
 #include "cache/disk/ballast.h"
 #include "cache/model/folder.h"
@@ -62,11 +63,6 @@ static bool flag(const json_t *json, const char *name)
     return json_is_true(json_object_get(json, name));
 }
 
-static const char *text_field(const json_t *json, const char *name)
-{
-    return json_string_value(json_object_get(json, name));
-}
-
 static json_int_t number(const json_t *json, const char *name)
 {
     return json_integer_value(json_object_get(json, name));
@@ -95,8 +91,8 @@ static int load_unit(void *context, const char *key, const char *value, struct e
 {
     struct cache *cache = context;
     json_auto_t *json = json_loads(value, 0, NULL);
-    const char *directory = text_field(json, "directory");
-    const char *name = text_field(json, "name");
+    const char *directory = json_get_text(json, "directory");
+    const char *name = json_get_text(json, "name");
     json_int_t kind = number(json, "kind");
     json_int_t reason = number(json, "reason");
     if (!directory || !name || kind < 0 || kind > KIND_SYMLINK || reason < 0 ||
@@ -109,7 +105,7 @@ static int load_unit(void *context, const char *key, const char *value, struct e
     int rc = load_manifests(json, unit, &record, error);
     if (rc < 0)
         return rc;
-    token_parse(text_field(json, "base"), &unit->base);
+    token_parse(json_get_text(json, "base"), &unit->base);
     json_int_t exact = number(json, "exact_reason");
     unit->reason = (enum reason)(exact > REASON_JOB && exact < REASON_COUNT ? exact : reason);
     unit_set_due(cache, unit, flag(json, "due") && unit->sealed);
@@ -121,9 +117,9 @@ static int load_unit(void *context, const char *key, const char *value, struct e
     if (flag(json, "evicted"))
         unit_set_bytes(cache, unit, flag(json, "fetched") ? BYTES_FETCHED : BYTES_EVICTED);
     unit->foreign = flag(json, "foreign");
-    unit->aside = g_strdup(text_field(json, "aside"));
-    unit->aside_path = g_strdup(text_field(json, "aside_path"));
-    unit->waiting_for = g_strdup(text_field(json, "aside_why"));
+    unit->aside = g_strdup(json_get_text(json, "aside"));
+    unit->aside_path = g_strdup(json_get_text(json, "aside_path"));
+    unit->waiting_for = g_strdup(json_get_text(json, "aside_why"));
     unit->disk_failure = -(int)number(json, "disk_failure");
     unit->step = number(json, "step");
     unit->saved_order = number(json, "order");
@@ -148,8 +144,8 @@ static int load_series(void *context, const char *key, const char *value, struct
 {
     struct cache *cache = context;
     json_auto_t *json = json_loads(value, 0, NULL);
-    const char *directory = text_field(json, "directory");
-    const char *name = text_field(json, "name");
+    const char *directory = json_get_text(json, "directory");
+    const char *name = json_get_text(json, "name");
     if (!directory || !name)
         return error_set(error, -EBADMSG, "its entry %s is damaged", key);
     LOCK_SCOPE(&cache->lock);

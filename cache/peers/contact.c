@@ -1,5 +1,6 @@
 #include "cache/peers/contact.h"
 
+#include "base/json.h"
 #include "base/path.h"
 #include "cache/peers/coordinator.h"
 #include "cache/peers/remote.h"
@@ -50,8 +51,8 @@ static void note_reply(struct shared_run *run, const json_t *reply)
         contact->behind = true;
         g_tree_replace(run->replaced, g_strdup(run->path), NULL);
     }
-    if (peer_number(reply, "now") >= contact->heard) {
-        contact->heard = peer_number(reply, "now");
+    if (json_get_count(reply, "now") >= contact->heard) {
+        contact->heard = json_get_count(reply, "now");
         contact->heard_at = clock_steady();
     }
     contact->lost_at = 0;
@@ -138,8 +139,8 @@ int contact_ask(struct shared_run *run, json_t *request, json_t **reply, struct 
     if (run->rank == 0)
         *reply = coordinator_answer(run, 0, request);
     else if ((rc = exchange(run, request, reply, error)) == 0)
-        rc = catch_up(run, peer_number(*reply, "position"), error);
-    int64_t code = rc < 0 ? 0 : peer_number(*reply, "error");
+        rc = catch_up(run, json_get_count(*reply, "position"), error);
+    int64_t code = rc < 0 ? 0 : json_get_count(*reply, "error");
     if (code == 0)
         return rc;
     const char *why = json_string_value(json_object_get(*reply, "why"));
@@ -229,13 +230,13 @@ void *contact_listen(void *context)
                               &reply, NULL);
         /* Rank 0 stops listening when the job ends. */
         if ((rc == PEER_UNREACHABLE && failures == 0) ||
-            (rc == 0 && peer_number(reply, "board") != board))
+            (rc == 0 && json_get_count(reply, "board") != board))
             run_look_at_board(run);
         if (rc == 0 && json_is_true(json_object_get(reply, "flushing")))
             hurry(run);
         if (rc == 0)
             replication_hear(run, json_object_get(reply, "plan"));
-        board = rc == 0 ? peer_number(reply, "board") : board;
+        board = rc == 0 ? json_get_count(reply, "board") : board;
         failures = rc < 0 ? failures + 1 : 0;
         LOCK_SCOPE(&run->lock);
         if (failures > 1 && !run->stopping)

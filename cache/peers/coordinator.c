@@ -1,6 +1,7 @@
 /* Leases, the spreading of changes, and the part that all of rank 0's replies have in common. */
 #include "cache/peers/coordinator.h"
 
+#include "base/json.h"
 #include "base/path.h"
 #include "cache/peers/commits.h"
 #include "cache/peers/replication.h"
@@ -114,7 +115,7 @@ char *coordinator_trouble(struct shared_run *run)
 static void note_busy(const struct question *question, struct standing *standing)
 {
     struct shared_run *run = question->run;
-    int64_t sent = peer_number(question->request, "sent");
+    int64_t sent = json_get_count(question->request, "sent");
     bool busy = json_is_true(json_object_get(question->request, "busy"));
     LOCK_SCOPE(&run->cache->lock);
     struct membership *membership = membership_sharing(run->cache, run->path);
@@ -135,7 +136,7 @@ static bool hear(const struct question *question, int64_t now)
     struct shared_run *run = question->run;
     struct standing *standing = &run->coordinator->standings[question->rank];
     const char *epoch = json_string_value(json_object_get(question->request, "epoch"));
-    int64_t heard = MIN(peer_number(question->request, "heard"), now);
+    int64_t heard = MIN(json_get_count(question->request, "heard"), now);
     if (question->rank == 0 || g_strcmp0(epoch, run->coordinator->epoch.text) != 0)
         return question->rank == 0;
     note_busy(question, standing);
@@ -161,26 +162,31 @@ static int answer_sync(struct question *question)
     return 0;
 }
 
+/* With the run's lock. A node that predates replicas names no plan, and is never sent one. */
+static bool lacks_plan(const struct question *question)
+{
+    int64_t plan = question->run->coordinator->plan;
+    return plan && json_object_get(question->request, "plan") &&
+           json_get_count(question->request, "plan") != plan;
+}
+
 /* Returns whether the plan for replicas is among the news. */
 static bool await_news(struct question *question)
 {
     struct shared_run *run = question->run;
     struct coordinator *coordinator = run->coordinator;
-    int64_t board = peer_number(question->request, "board");
-    int64_t plan = peer_number(question->request, "plan");
-    bool follows_plans = json_object_get(question->request, "plan") != NULL;
+    int64_t board = json_get_count(question->request, "board");
     int64_t until = clock_steady() + LISTEN_TIME;
     LOCK_SCOPE(&run->lock);
     bool flushing = coordinator->flushing;
     for (int64_t left; (flushing || !coordinator->flushing) &&
                        question->position >= coordinator->announced &&
-                       board == coordinator->board &&
-                       (plan == coordinator->plan || !coordinator->plan || !follows_plans) &&
-                       !run->stopping && (left = until - clock_steady()) > 0;)
+                       board == coordinator->board && !lacks_plan(question) && !run->stopping &&
+                       (left = until - clock_steady()) > 0;)
         clock_wait(&coordinator->news, &run->lock, left);
     json_object_set_new(question->reply, "board", json_integer(coordinator->board));
     json_object_set_new(question->reply, "flushing", json_boolean(coordinator->flushing));
-    return follows_plans && coordinator->plan && plan != coordinator->plan;
+    return lacks_plan(question);
 }
 
 static int answer_listen(struct question *question)
@@ -228,7 +234,7 @@ static void add_changes(const struct question *question, int64_t position)
     bool has_all = question->position >= change_log_trimmed(log);
     for (GList *at = log->changes.tail; has_all && at && number > question->position;
          at = at->prev, number--) {
-        bool own = peer_number(at->data, "origin") == question->rank;
+        bool own = json_get_count(at->data, "origin") == question->rank;
         if (number > position || (!own && is_covered(at->data, cover)))
             continue;
         const char *type = json_string_value(json_object_get(at->data, "type"));
@@ -268,7 +274,7 @@ json_t *coordinator_answer(struct shared_run *run, unsigned rank, json_t *reques
 {
     struct coordinator *coordinator = run->coordinator;
     struct question question = {
-        run, rank, request, json_object(), peer_number(request, "position"), .error = {""}};
+        run, rank, request, json_object(), json_get_count(request, "position"), .error = {""}};
     const struct verb *verb = find_verb(request);
     int64_t now = clock_steady();
     bool recent = hear(&question, now);

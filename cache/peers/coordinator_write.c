@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "base/file.h"
+#include "base/json.h"
 #include "base/log.h"
 #include "base/path.h"
 #include "cache/disk/tree.h"
@@ -59,7 +60,7 @@ static int make(struct edit *edit, struct question *question, void *argument)
                      g_strcmp0(file->target, wanted->target) == 0))
         return -EEXIST;
     if (question->rank == 0)
-        edit->call.thread = (pid_t)peer_number(question->request, "thread");
+        edit->call.thread = (pid_t)json_get_count(question->request, "thread");
     if (rc == -ENOENT && (rc = check_parent(edit, wanted->path)) == 0 &&
         (rc = edit_make(edit, wanted)) == 0)
         rc = describe_file(edit->run, wanted->path, false, &file);
@@ -286,7 +287,7 @@ static int change(struct edit *edit, struct question *question, void *argument)
     wanted->owner = file->owner;
     edit->requested = wanted->origin == 0;
     if (question->rank == 0)
-        edit->call.thread = (pid_t)peer_number(question->request, "thread");
+        edit->call.thread = (pid_t)json_get_count(question->request, "thread");
     if (!concerns_others(edit, wanted, file))
         return make_change(edit, wanted, file);
     json_auto_t *json = peer_change_to_json(wanted);
@@ -469,7 +470,7 @@ int answer_report(struct question *question)
     json_auto_t *lost = json_array();
     struct report report = {peer_path(request, "path", run->path),
                             files,
-                            peer_number(request, "pass"),
+                            json_get_count(request, "pass"),
                             json_is_true(json_object_get(request, "late")),
                             json_is_true(json_object_get(request, "whole")),
                             lost};

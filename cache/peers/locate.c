@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 
+#include "base/json.h"
 #include "base/path.h"
 #include "base/process.h"
 #include "cache/model/members.h"
@@ -23,9 +24,9 @@ void locate_learn(struct shared_run *run, const char *path, json_t *reply, int64
 {
     g_autoptr(peer_file) file =
         peer_file_from_json(json_object_get(reply, "file"), run->path, run->roster->nodes);
-    bool absent = peer_number(reply, "error") == ENOENT && !json_object_get(reply, "unsure");
+    bool absent = json_get_count(reply, "error") == ENOENT && !json_object_get(reply, "unsure");
     struct known known = {file && g_str_equal(file->path, path) ? file : NULL,
-                          absent ? -ENOENT : -EIO, asked_at, peer_number(reply, "position")};
+                          absent ? -ENOENT : -EIO, asked_at, json_get_count(reply, "position")};
     run_learn(run, path, &known);
 }
 

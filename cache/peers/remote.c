@@ -4,6 +4,7 @@
 
 #include "backends/archive/blocks.h"
 #include "base/file.h"
+#include "base/json.h"
 #include "base/path.h"
 #include "cache/disk/tree.h"
 #include "cache/fetch/fetch.h"
@@ -186,7 +187,7 @@ static int request_block(struct shared_run *run, const struct peer_file *file,
     if (rc < 0 || !refusal)
         return rc;
     g_autofree char *name = roster_describe(run->roster, file->owner);
-    bool gone = peer_number(refusal, "error") == ESTALE;
+    bool gone = json_get_count(refusal, "error") == ESTALE;
     return error_set(error, -EIO, "%s %s", name,
                      gone ? "has replaced or removed it" : "cannot read it");
 }
@@ -264,8 +265,8 @@ int remote_serve(struct shared_run *run, json_t *request, struct peer_stream *st
 {
     struct peer_file *wanted =
         peer_file_from_json(json_object_get(request, "file"), run->path, run->roster->nodes);
-    uint64_t offset = (uint64_t)peer_number(request, "offset");
-    uint64_t length = (uint64_t)peer_number(request, "length");
+    uint64_t offset = (uint64_t)json_get_count(request, "offset");
+    uint64_t length = (uint64_t)json_get_count(request, "length");
     struct served *served =
         g_memdup2(&(struct served){run->cache, NULL, wanted, offset}, sizeof *served);
     int rc = wanted && !cache_is_view(wanted->path) && length <= PEER_MAX_READ &&
@@ -273,7 +274,7 @@ int remote_serve(struct shared_run *run, json_t *request, struct peer_stream *st
                  ? 0
                  : -EPROTO;
     json_auto_t *reply = NULL;
-    if (rc == 0 && peer_number(request, "position") > run_position(run))
+    if (rc == 0 && json_get_count(request, "position") > run_position(run))
         (void)contact_ask(run, json_pack("{ss}", "verb", "sync"), &reply, NULL);
     if (rc == 0) {
         SHARED_SCOPE(run->cache->disk);

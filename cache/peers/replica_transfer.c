@@ -5,6 +5,7 @@
 #include "backends/archive/blocks.h"
 #include "base/crc32c.h"
 #include "base/file.h"
+#include "base/json.h"
 #include "base/parallel.h"
 #include "base/text.h"
 #include "cache/disk/held.h"
@@ -346,8 +347,8 @@ int replication_serve(struct shared_run *run, json_t *request, struct peer_strea
     struct token content;
     token_parse(json_string_value(json_object_get(request, "content")), &content);
     const struct entry *found = NULL;
-    uint64_t offset = (uint64_t)peer_number(request, "offset");
-    uint64_t length = (uint64_t)peer_number(request, "length");
+    uint64_t offset = (uint64_t)json_get_count(request, "offset");
+    uint64_t length = (uint64_t)json_get_count(request, "length");
     {
         LOCK_SCOPE(&run->cache->lock);
         const struct kept_part *kept = find_own(run, request);

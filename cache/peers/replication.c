@@ -1,5 +1,6 @@
 #include "cache/peers/replication.h"
 
+#include "base/json.h"
 #include "base/log.h"
 #include "cache/mirror/room.h"
 #include "cache/model/links.h"
@@ -114,7 +115,7 @@ int answer_safety(struct question *question)
 {
     struct shared_run *run = question->run;
     const char *path = peer_path(question->request, "path", run->path);
-    int64_t refresh = peer_number(question->request, "refresh");
+    int64_t refresh = json_get_count(question->request, "refresh");
     if (!run->replication || !path)
         return -EPROTO;
     g_autofree char *trouble = coordinator_trouble(run);
@@ -137,7 +138,7 @@ int replication_check(struct shared_run *run, const char *path, int64_t *refresh
                               (json_int_t)*refresh),
                     &reply, error) < 0)
         return -EAGAIN;
-    *refresh = peer_number(reply, "refresh");
+    *refresh = json_get_count(reply, "refresh");
     const char *why = json_string_value(json_object_get(reply, "why"));
     return json_is_true(json_object_get(reply, "safe"))
                ? 1

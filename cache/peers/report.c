@@ -4,6 +4,7 @@
 #include "cache/peers/report.h"
 
 #include "base/file.h"
+#include "base/json.h"
 #include "base/log.h"
 #include "base/path.h"
 #include "cache/disk/writeback.h"
@@ -131,7 +132,7 @@ static char *forget_written(const struct report *report, int64_t reported_at)
 static void conclude(const struct report *report, const json_t *reply)
 {
     struct shared_run *run = report->run;
-    g_autofree char *spared = forget_written(report, peer_number(reply, "at"));
+    g_autofree char *spared = forget_written(report, json_get_count(reply, "at"));
     const json_t *lost = json_object_get(reply, "lost");
     if (!spared && json_array_size(lost) == 0)
         return;

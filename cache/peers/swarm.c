@@ -3,6 +3,7 @@
 #include "backends/archive/blocks.h"
 #include "base/crc32c.h"
 #include "base/file.h"
+#include "base/json.h"
 #include "base/path.h"
 #include "cache/fetch/fetch.h"
 #include "cache/peers/held_stream.h"
@@ -198,7 +199,7 @@ static int serve_block(struct swarm *swarm, const json_t *request, const struct 
 json_t *swarm_serve(struct swarm *swarm, unsigned rank, json_t *request, struct peer_stream *stream)
 {
     const char *verb = json_string_value(json_object_get(request, "verb"));
-    uint64_t block = (uint64_t)peer_number(request, "block");
+    uint64_t block = (uint64_t)json_get_count(request, "block");
     struct token id;
     int rc = g_strcmp0(verb, "ping") == 0 ? 0 : -EPROTO;
     bool sound = token_parse(json_string_value(json_object_get(request, "id")), &id);
@@ -235,7 +236,7 @@ static unsigned ask_home(struct swarm *swarm, const struct entry *entry, uint64_
         json_pack("{ss ss sI}", "verb", "home", "id", entry->id.text, "block", (json_int_t)block);
     json_auto_t *reply = NULL;
     (void)send_to(swarm, &(struct peer_exchange){home, request, .patience = HOME_PATIENCE}, &reply);
-    int64_t source = peer_number(reply, "source");
+    int64_t source = json_get_count(reply, "source");
     return json_object_get(reply, "source") && source < roster->nodes ? (unsigned)source
                                                                       : roster->rank;
 }
@@ -274,7 +275,7 @@ bool swarm_fetch(struct cache *cache, const char *directory, const char *name,
          clock_steady() < until && !cache->cancelled;) {
         json_auto_t *refusal = NULL;
         if (send_to(swarm, &exchange, &refusal) < 0 ||
-            (refusal && peer_number(refusal, "error") != EAGAIN))
+            (refusal && json_get_count(refusal, "error") != EAGAIN))
             return false;
         if (!refusal)
             return block.crc == blocks_crc(entry, request->block);
