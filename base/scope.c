@@ -28,7 +28,19 @@ bool lock_is_held(const pthread_mutex_t *mutex)
 }
 
 #ifdef __SANITIZE_THREAD__
+#include <errno.h>
 #include <sanitizer/tsan_interface.h>
+
+/* GLib makes these on first use, under locks that ThreadSanitizer cannot see. If one thread made
+ * them, it would report every other thread that reads them. */
+__attribute__((constructor)) static void fill_glib_caches(void)
+{
+    for (int code = 0; code <= EHWPOISON; code++)
+        (void)*(volatile const char *)g_strerror(code);
+    (void)g_get_home_dir();
+    (void)g_get_host_name();
+    g_time_zone_unref(g_time_zone_new_utc());
+}
 
 static _Thread_local GDestroyNotify wanted_clear;
 
