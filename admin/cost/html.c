@@ -1,6 +1,7 @@
 /* A report as a page. The charts are bars inside its tables, so they need no script, and each
  * figure can be read and copied. */
 #include "admin/cost/report.h"
+#include "base/json.h"
 #include "base/text.h"
 
 #define OPEN_ROWS 12
@@ -36,11 +37,6 @@ static void put_text(GString *page, const char *before, const char *text, const 
     g_autofree char *printable = text_printable(text);
     g_autofree char *escaped = g_markup_escape_text(printable, -1);
     g_string_append_printf(page, "%s%s%s", before, escaped, after);
-}
-
-static const char *text_of(const json_t *object, const char *key)
-{
-    return json_string_value(json_object_get(object, key));
 }
 
 static void put_dollars(GString *page, double dollars)
@@ -96,7 +92,7 @@ static void put_savings(GString *page, const json_t *report)
     json_t *saving;
     json_array_foreach (json_object_get(report, "savings"), index, saving) {
         double saved = report_number(saving, "dollars");
-        put_text(page, "<tr><td>", text_of(saving, "description"), "</td>");
+        put_text(page, "<tr><td>", json_get_text(saving, "description"), "</td>");
         put_bar(page, total, saved, "saved", total);
         put_dollars(page, saved);
         put_dollars(page, total - saved);
@@ -109,7 +105,7 @@ static void put_savings(GString *page, const json_t *report)
 static void put_row(GString *page, const json_t *row, double scale)
 {
     g_autofree char *size = text_size((uint64_t)report_number(row, "bytes"));
-    put_text(page, "<tr><td>", text_of(row, "name"), "</td>");
+    put_text(page, "<tr><td>", json_get_text(row, "name"), "</td>");
     put_bar(page, report_number(row, "dollars"), report_number(row, "hidden_dollars"), "hidden",
             scale);
     put_dollars(page, report_number(row, "dollars"));
@@ -145,9 +141,9 @@ char *report_html(const json_t *report)
                      "<meta name=\"viewport\" content=\"width=device-width,initial-scale=1\">"
                      "<meta http-equiv=\"Content-Security-Policy\" "
                      "content=\"default-src 'none';style-src 'unsafe-inline'\">");
-    put_text(page, "<title>Cost of ", text_of(report, "archive"), "</title>");
+    put_text(page, "<title>Cost of ", json_get_text(report, "archive"), "</title>");
     g_string_append_printf(page, "<style>%s</style></head><body>\n", style);
-    put_text(page, "<h1>Cost of ", text_of(report, "archive"), "</h1>");
+    put_text(page, "<h1>Cost of ", json_get_text(report, "archive"), "</h1>");
     g_autoptr(GDateTime) time =
         g_date_time_new_from_unix_utc((gint64)report_number(report, "time"));
     g_autofree char *date = g_date_time_format(time, "%F %H:%M UTC");
