@@ -107,8 +107,19 @@ void change_log_trim(struct change_log *log, int64_t position)
     write_header(log);
 }
 
+void change_log_begin(struct change_log *log, json_t *change)
+{
+    change_log_intend(log, change);
+    json_decref(log->unfinished);
+    log->unfinished = json_incref(change);
+}
+
 void change_log_set_position(struct change_log *log, int64_t position)
 {
     log->position = position;
     write_header(log);
+    log->size = MAX(log->size, log->intended_size);
+    log->intended_size = 0;
+    g_clear_pointer(&log->unfinished, json_decref);
+    change_log_trim(log, position);
 }

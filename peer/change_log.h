@@ -39,5 +39,6 @@ void change_log_intend(struct change_log *log, const json_t *change);
 void change_log_finish(struct change_log *log, json_t *change, bool made);
 /* Forgets the changes up to `position`. */
 void change_log_trim(struct change_log *log, int64_t position);
-/* For the other ranks. */
+/* For the other ranks. The first makes the next change `unfinished`, until the second is called. */
+void change_log_begin(struct change_log *log, json_t *change);
 void change_log_set_position(struct change_log *log, int64_t position);

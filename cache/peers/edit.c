@@ -243,7 +243,8 @@ static int move(struct edit *edit, const char *from, const char *to)
     return rc < 0 ? rc : local_remove(&edit->call, from, AT_REMOVEDIR);
 }
 
-static int follow_rename(struct edit *edit, const struct peer_change *change)
+/* Clears the target. Returns 1 if this node has nothing to move there. */
+static int prepare_rename(struct edit *edit, const struct peer_change *change)
 {
     struct shared_run *run = edit->run;
     g_autoptr(GPtrArray) parents =
@@ -257,14 +258,33 @@ static int follow_rename(struct edit *edit, const struct peer_change *change)
         rc = describe_stat(run, change->path, &attributes);
     /* A file that has yet to be reported is not the one that was renamed. */
     if (rc == -ENOENT || (rc == 0 && !S_ISDIR(attributes.st_mode) && spare(edit, change->path)))
-        return edit_yield(edit, change->to);
+        return edit_yield(edit, change->to) ?: 1;
     if (rc == 0 && S_ISDIR(attributes.st_mode))
         rc = edit_purge(edit, change->to);
-    if (rc == 0)
-        rc = edit_make_parents(edit, change->to, parents);
-    if (rc == 0)
-        rc = move(edit, change->path, change->to);
-    if (rc < 0)
+    return rc ?: edit_make_parents(edit, change->to, parents);
+}
+
+static bool has_begun(struct shared_run *run, const struct peer_change *change)
+{
+    LOCK_SCOPE(&run->lock);
+    return g_strcmp0(json_get_text(run->log.unfinished, "id"), change->id.text) == 0;
+}
+
+/* The log tells a second try not to clear the target, which may by then hold what was moved. */
+static int follow_rename(struct edit *edit, const struct peer_change *change)
+{
+    struct shared_run *run = edit->run;
+    struct stat attributes;
+    int rc;
+    if (!has_begun(run, change)) {
+        if ((rc = prepare_rename(edit, change)) != 0)
+            return MIN(rc, 0);
+        json_auto_t *json = peer_change_to_json(change);
+        LOCK_SCOPE(&run->lock);
+        change_log_begin(&run->log, json);
+    }
+    if (describe_stat(run, change->path, &attributes) != -ENOENT &&
+        (rc = move(edit, change->path, change->to)) < 0)
         return rc;
     run_note_moved(run, change->path, change->to);
     run_note_if_pointer(run, change->to);

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from harness.checkpoints import noise, read_files, torch_bytes, write_files
+from harness.crashes import DiskCountdown
 from harness.jobs import (
     await_contact,
     dcp_parts,
@@ -44,6 +45,25 @@ def fails(call, *arguments):
 
 def trouble(node):
     return peers_of(node)["trouble"] or ""
+
+
+@pytest.mark.parametrize("renamed", ["", "/__1_0.distcp"], ids=["directory", "file"])
+def test_a_daemon_that_dies_as_it_follows_a_rename_keeps_its_file(new_node, renamed):
+    nodes = [new_node(), new_node()]
+    countdown = DiskCountdown(nodes[1])
+    join([node.mount(settle=60) for node in nodes], peers=True)
+    for calls in 1, 2:
+        old, new = f"run/old{calls}", f"run/new{calls}"
+        part = write_files(nodes[1] / old, dcp_parts(2, calls)[1])
+        (nodes[0] / new).mkdir()
+        countdown.left = calls
+        (nodes[0] / (old + renamed)).rename(nodes[0] / (new + renamed))
+        moved = nodes[1].cache / "tree" / new / "__1_0.distcp"
+        eventually(lambda moved=moved: countdown.left <= 0 or moved.exists())
+        countdown.left = -1
+        nodes[1].kill(expect_running=False)
+        nodes[1].remount()
+        assert [read_files(node / new) for node in nodes[::-1]] == [part, part]
 
 
 @pytest.mark.parametrize("victim", [0, 1])
