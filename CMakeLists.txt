@@ -76,6 +76,7 @@ ckptfs_layer(cli FOLDERS cli USES fs cost export gc PkgConfig::INIH ${CMAKE_DL_L
 
 add_executable(ckptfs cli/main.c)
 target_link_libraries(ckptfs PRIVATE cli)
+add_subdirectory(preload)
 add_subdirectory(packaging)
 
 if(BUILD_TESTING)

@@ -41,8 +41,17 @@ void clock_sleep(int64_t duration)
     g_usleep((gulong)(MAX(duration, 0) / 1000));
 }
 
+void clock_condition_init(pthread_cond_t *condition)
+{
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(condition, &attributes);
+    pthread_condattr_destroy(&attributes);
+}
+
 void clock_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, int64_t duration)
 {
     struct timespec until = clock_to_timespec(clock_steady() + duration);
-    pthread_cond_clockwait(condition, mutex, CLOCK_MONOTONIC, &until);
+    pthread_cond_timedwait(condition, mutex, &until);
 }

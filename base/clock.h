@@ -20,5 +20,7 @@ int64_t clock_from_timespec(struct timespec time);
 struct timespec clock_to_timespec(int64_t nanoseconds);
 
 void clock_sleep(int64_t duration);
+/* Every condition variable is made with this, so that its waits go by the steady clock. */
+void clock_condition_init(pthread_cond_t *condition);
 /* pthread_cond_wait for at most `duration`. */
 void clock_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, int64_t duration);

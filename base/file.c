@@ -28,6 +28,19 @@ int file_reopen(int fd, int flags)
     return or_errno(open(link, flags | O_CLOEXEC));
 }
 
+/* fchmodat() refuses AT_SYMLINK_NOFOLLOW before glibc 2.32. */
+int file_chmod(int root_fd, const char *path, mode_t mode)
+{
+    auto_close int fd = file_open_beneath(root_fd, path, O_PATH, 0);
+    struct stat found;
+    int rc = fd < 0 ? fd : or_errno(fstat(fd, &found));
+    if (rc < 0 || S_ISLNK(found.st_mode))
+        return rc < 0 ? rc : -EOPNOTSUPP;
+    char link[32];
+    g_snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    return or_errno(chmod(link, mode));
+}
+
 int file_read_exactly(int fd, void *buffer, size_t length, uint64_t offset)
 {
     for (size_t done = 0; done < length;) {

@@ -10,6 +10,8 @@
 int file_open_beneath(int root_fd, const char *path, int flags, mode_t mode);
 /* Opens the file behind `fd` again, with its own offset and flags, even if it was unlinked. */
 int file_reopen(int fd, int flags);
+/* Follows no symlink. */
+int file_chmod(int root_fd, const char *path, mode_t mode);
 
 /* -ENODATA if the file ends first. */
 int file_read_exactly(int fd, void *buffer, size_t length, uint64_t offset);

@@ -14,7 +14,7 @@ void pace_init(struct pace *pace, uint64_t rate)
 {
     *pace = (struct pace){.rate = rate};
     pthread_mutex_init(&pace->mutex, NULL);
-    pthread_cond_init(&pace->wake, NULL);
+    clock_condition_init(&pace->wake);
 }
 
 void pace_destroy(struct pace *pace)

@@ -8,11 +8,12 @@
 #include <stdbool.h>
 #include <unistd.h>
 
-static inline void scope_close(const int *fd)
+static inline void scope_close(int *fd)
 {
     int saved = errno;
     if (*fd >= 0)
         close(*fd);
+    *fd = -1;
     errno = saved;
 }
 

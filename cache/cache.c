@@ -87,10 +87,10 @@ static struct cache *cache_new(const struct cache_config *config)
     };
     pthread_mutex_init(&cache->flush_lock, NULL);
     pthread_mutex_init(&cache->lock, NULL);
-    pthread_cond_init(&cache->sealer_wake, NULL);
-    pthread_cond_init(&cache->scheduler_wake, NULL);
-    pthread_cond_init(&cache->lister_wake, NULL);
-    pthread_cond_init(&cache->progress, NULL);
+    clock_condition_init(&cache->sealer_wake);
+    clock_condition_init(&cache->scheduler_wake);
+    clock_condition_init(&cache->lister_wake);
+    clock_condition_init(&cache->progress);
     return cache;
 }
 

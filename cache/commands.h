@@ -50,7 +50,10 @@ cache_command cache_status;
 /* These return when nothing under `path` is settling, due or to be evicted. On failure the result
  * is an array of {path, why}: what is not archived yet. */
 cache_command cache_wait;
-/* First makes the newest checkpoint of each series due. */
+/* First makes the newest checkpoint of each series due. With the option `urgent` it does that at
+ * once, and again when later saves have settled. `ended` says that the trainer has gone, so a save
+ * is judged after two quiet seconds at most, and one that stays open is given up on. `closing`
+ * says so of all nodes, so a save that lacks a part is torn. */
 cache_command cache_wait_archived;
 /* Returns once that checkpoint would survive the loss of any one node. */
 cache_command cache_wait_replicated;
@@ -65,8 +68,13 @@ cache_command cache_latest;
 
 /* Makes this node one of a job's, given the options {job, nodes, rank} and perhaps {peers,
  * peer_address, interfaces, replicas, peer_bandwidth}. The result is {resume (a path, or null),
- * peers}. */
+ * peers, lost}. `lost` says that there is nothing to resume from, although the run was saved to. */
 cache_command cache_join;
+/* Adds 1 or -1 to the number of `ckptfs run`'s commands in `run`. Peers are told whether there is
+ * any. */
+void cache_count_commands(struct cache *cache, const char *run, int change);
+/* Returns once no peer that is in touch has one. */
+cache_command cache_await_commands;
 /* Tries to reach this node's peers. The result is an array of {run, rank, node, address, why},
  * where `why` is null for one that answered. */
 cache_command cache_probe_peers;

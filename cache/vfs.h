@@ -135,6 +135,13 @@ int cache_file_stat(struct cache_file *file, struct stat *attributes);
  * it. With `confined`, the descriptor is on a read-only mount, which prevents both. That needs
  * CAP_SYS_ADMIN and Linux 5.12, and otherwise gives -EPERM. */
 int cache_file_lend(struct cache_file *file, bool confined);
+/* The same for a file that is open for writing, with its access mode. Nothing is sealed while the
+ * descriptor or a mapping of it lasts. Keep `file` open until then, so that the save's quiet time
+ * starts when the writing ends. */
+int cache_file_lend_to_write(struct cache_file *file);
+/* Whether any such descriptor or mapping of the backing file is left. Calls for one backing file
+ * must not overlap with one another, or with cache_file_lend_to_write(). */
+bool cache_file_is_lent(struct cache_file *file);
 
 /* Whether the path is in a view: a read-only directory at the root, such as .tiers/, that is not on
  * the disk and that the root does not list. */

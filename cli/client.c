@@ -7,8 +7,8 @@
 #include "base/clock.h"
 #include "base/path.h"
 #include "base/scope.h"
-#include "base/text.h"
 #include "cache/vfs.h"
+#include "cli/output.h"
 #include "cli/progress.h"
 #include "fs/control/protocol.h"
 
@@ -104,14 +104,29 @@ int client_connect(const struct client *client, struct error *error)
     return rc;
 }
 
-static void show_warning(void *progress, const char *path G_GNUC_UNUSED, const char *text)
+struct listener {
+    const struct client *client;
+    struct progress progress;
+};
+
+static void show_warning(void *context, const char *path G_GNUC_UNUSED, const char *text)
 {
-    g_autofree char *shown = text_printable(text);
-    progress_end(progress);
-    (void)fprintf(stderr, "ckptfs: warning: %s\n", shown);
+    struct listener *listener = context;
+    if (listener->client->quiet)
+        return;
+    progress_end(&listener->progress);
+    print_warning("%s", text);
 }
 
-int client_call(const struct client *client, const char *command, int64_t timeout, json_t **result,
+static int show_progress(void *context, const struct cache_progress *report)
+{
+    struct listener *listener = context;
+    if (listener->client->interrupted && listener->client->interrupted())
+        return -EINTR;
+    return isatty(STDERR_FILENO) ? progress_show(&listener->progress, report) : 0;
+}
+
+int client_send(const struct client *client, const char *command, int64_t timeout,
                 struct error *error)
 {
     auto_close int fd = client_connect(client, error);
@@ -120,19 +135,30 @@ int client_call(const struct client *client, const char *command, int64_t timeou
     struct control_request request = {.command = command,
                                       .path = client->path,
                                       .timeout = timeout,
-                                      .progress = isatty(STDERR_FILENO),
+                                      .progress = client->interrupted || isatty(STDERR_FILENO),
                                       .options = client->options};
     int rc = control_request(fd, &request, error);
-    if (rc < 0)
-        return rc;
+    return rc < 0 ? rc : steal_fd(&fd);
+}
+
+int client_receive(const struct client *client, int fd, int64_t timeout, json_t **result,
+                   struct error *error)
+{
     int64_t deadline =
         timeout == CONTROL_NO_TIMEOUT ? timeout : clock_steady() + timeout + TIMEOUT_GRACE;
-    struct progress progress = {0};
+    struct listener listener = {.client = client};
     struct cache_watch watch = {
-        .report = progress_show, .warn = show_warning, .context = &progress};
-    rc = control_await_reply(fd, deadline, &watch, result, error);
-    progress_end(&progress);
+        .report = show_progress, .warn = show_warning, .context = &listener};
+    int rc = control_await_reply(fd, deadline, &watch, result, error);
+    progress_end(&listener.progress);
     return rc;
+}
+
+int client_call(const struct client *client, const char *command, int64_t timeout, json_t **result,
+                struct error *error)
+{
+    auto_close int fd = client_send(client, command, timeout, error);
+    return fd < 0 ? fd : client_receive(client, fd, timeout, result, error);
 }
 
 int client_run(const struct invocation *invocation, const char *command, enum final_symlink final,

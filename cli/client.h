@@ -8,8 +8,10 @@
 
 struct client {
     struct mount_entry *mount;
-    char *path;      /* relative to the root of the filesystem, as the daemon expects */
-    json_t *options; /* an object passed to the command, or NULL; owned by the client */
+    char *path;                /* relative to the root of the filesystem, as the daemon expects */
+    json_t *options;           /* an object passed to the command, or NULL; owned by the client */
+    bool (*interrupted)(void); /* polled during a call, to give -EINTR; may be NULL */
+    bool quiet;                /* the daemon's warnings are not shown */
 };
 
 void client_clear(struct client *client);
@@ -32,6 +34,12 @@ int client_connect(const struct client *client, struct error *error);
  * caller's, and may be set on failure too. */
 int client_call(const struct client *client, const char *command, int64_t timeout, json_t **result,
                 struct error *error);
+/* The two halves of client_call(), for a command that replies more than once. The first returns the
+ * connection, which the caller closes. */
+int client_send(const struct client *client, const char *command, int64_t timeout,
+                struct error *error);
+int client_receive(const struct client *client, int fd, int64_t timeout, json_t **result,
+                   struct error *error);
 /* Locates the invocation's first operand, and calls with its timeout. */
 int client_run(const struct invocation *invocation, const char *command, enum final_symlink final,
                json_t **result, struct error *error);

@@ -37,9 +37,13 @@ struct command {
     unsigned optional_operands; /* how many of the last may be left out */
     const char *summary;        /* for the list of commands */
     const char *description;    /* for --help, in lines that fit a terminal */
+    bool takes_command;         /* "-- COMMAND..." follows the operands */
     const struct option_spec *options;
+    /* It takes their options too. Their structs must be the start of its own. */
+    const struct command *borrows_from[2];
     size_t arguments_size; /* of its own struct, or 0 */
-    /* Returns an exit status. Unless that is EXIT_DONE, `error` says why. */
+    /* Returns an exit status. Unless that is EXIT_DONE, `error` says why, or is empty if the
+     * status is another program's. */
     int (*run)(struct invocation *invocation, struct error *error);
 };
 
@@ -69,7 +73,8 @@ static inline int exit_status(int rc)
 extern const struct command command_mount, command_unmount, command_wait, command_mirror,
     command_ls, command_status, command_latest, command_fetch, command_evict, command_pin,
     command_unpin, command_verify, command_rm, command_undelete, command_restore, command_join,
-    command_export, command_finish, command_cost, command_gc, command_lifecycle, command_doctor;
+    command_run, command_export, command_finish, command_cost, command_gc, command_lifecycle,
+    command_doctor;
 
 /* Frees the strings in the common part, whether options or the command set them. */
 void arguments_clear(struct arguments *arguments);

@@ -119,7 +119,8 @@ static int apply(struct reading *reading, const char *section, const char *key, 
     if (!g_hash_table_add(named ? reading->seen_in_section : reading->seen, (void *)option) &&
         !option->repeats)
         return error_set(reading->error, -EINVAL, "%s is set twice; remove one", name);
-    bool overridden = reading->given && g_hash_table_contains(reading->given, option);
+    bool overridden =
+        !named && reading->given && g_hash_table_contains(reading->given, option->name);
     return overridden ? 0 : set_value(reading, option, value);
 }
 

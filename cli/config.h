@@ -20,7 +20,7 @@ struct config_kind {
     const struct config_sections *named; /* or NULL */
 };
 
-/* Sets the file's options in `target`, except those in `given`, which the command line has set.
- * `given` may be NULL. An error names the file and the line. */
+/* Sets the file's options in `target`, except those named in `given`, which the command line has
+ * set. `given` may be NULL. An error names the file and the line. */
 int config_load(const struct config_kind *kind, const char *path, const struct option_spec *options,
                 GHashTable *given, void *target, struct error *error);

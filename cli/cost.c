@@ -85,7 +85,8 @@ static int check_usage(const struct invocation *invocation, struct error *error)
     if (arguments->estimate)
         return check_plan(&arguments->plan, error);
     for (const struct option_spec *option = options; option->name; option++)
-        if (option->offset >= COST(plan) && g_hash_table_contains(invocation->line.given, option))
+        if (option->offset >= COST(plan) &&
+            g_hash_table_contains(invocation->line.given, option->name))
             return error_set(error, -EINVAL, "--%s needs --estimate", option->name);
     return operand(invocation, 0) ? 0 : error_set(error, -EINVAL, "ARCHIVE is missing");
 }

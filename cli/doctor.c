@@ -88,18 +88,9 @@ static char *find_cache(const struct invocation *invocation)
     return mount_default_caches();
 }
 
-/* The file's keys are the options of `mount`. So doctor's flags are mapped to those options, to let
- * them override the file. */
 static int load_config(struct invocation *invocation, struct error *error)
 {
-    g_autoptr(GHashTable) given = g_hash_table_new(NULL, NULL);
-    for (const struct option_spec *own = invocation->command->options; own->name; own++) {
-        const struct option_spec *option;
-        if (g_hash_table_contains(invocation->line.given, own) &&
-            options_find(command_mount.options, own->name, "", &option, NULL) == 0)
-            g_hash_table_add(given, (void *)option);
-    }
-    int rc = mount_config_load(invocation->arguments, given, error);
+    int rc = mount_config_load(invocation->arguments, invocation->line.given, error);
     if (rc == 0 && !operand(invocation, 0) && invocation->arguments->archive)
         g_ptr_array_add(invocation->line.operands, invocation->arguments->archive);
     return rc;

@@ -10,43 +10,25 @@
 #include "base/text.h"
 #include "cli/doctor.h"
 #include "cli/output.h"
+#include "cli/self.h"
 
 /* Three checkpoints of a 7B model, and the reserve for the next. */
 #define AMPLE_SPACE (UINT64_C(357) << 30)
 
 #define MOVE_CACHE "give --cache a directory on a local NVMe disk with ext4 or XFS"
 
-/* Runs ckptfs itself. `*output`, which the caller frees, is its stdout, or its stderr if it
- * fails. */
-static bool run_self(const char *const *words, char **output)
-{
-    g_autofree char *self = g_file_read_link("/proc/self/exe", NULL);
-    g_autoptr(GPtrArray) line = g_ptr_array_new();
-    g_ptr_array_add(line, self);
-    for (; *words; words++)
-        g_ptr_array_add(line, (char *)*words);
-    g_ptr_array_add(line, NULL);
-    g_autofree char *out = NULL;
-    g_autofree char *complaint = NULL;
-    g_autoptr(GError) failure = NULL;
-    int status = 0;
-    bool ran = g_spawn_sync(NULL, (char **)line->pdata, NULL, G_SPAWN_DEFAULT, NULL, NULL, &out,
-                            &complaint, &status, &failure);
-    *output = g_strchomp(g_strdup(!ran ? failure->message : status == 0 ? out : complaint));
-    return ran && status == 0;
-}
-
 static void check_passthrough(json_t *findings, const char *mountpoint)
 {
     g_autofree char *output = NULL;
-    bool answered = run_self((const char *[]){"status", mountpoint, "--json", NULL}, &output);
-    json_auto_t *status = answered ? json_loads(output, 0, NULL) : NULL;
+    struct error error;
+    int rc = self_run((const char *[]){"status", mountpoint, "--json", NULL}, &output, &error);
+    json_auto_t *status = rc == 0 ? json_loads(output, 0, NULL) : NULL;
     bool in_use = g_str_equal(field_text(status, "data_path"), "passthrough");
     doctor_find(findings, "passthrough", in_use ? FINDING_OK : FINDING_WARNING,
                 in_use ? NULL
-                       : "saves work, but more slowly; mount as root on Linux 6.9 or later, with "
-                         "the cache on ext4 or XFS",
-                "%s", status ? field_text(status, "data_path_reason") : output);
+                       : "for disk speed, start trainers with `ckptfs run`, or mount as root on "
+                         "Linux 6.9 or later",
+                "%s", status ? field_text(status, "data_path_reason") : error.message);
 }
 
 /* `place` is an empty directory on the cache's disk. Returns whether it may be deleted. */
@@ -55,25 +37,24 @@ static bool try_mount(json_t *findings, const char *place)
     g_autofree char *archive = g_build_filename(place, "archive", NULL);
     g_autofree char *cache = g_build_filename(place, "cache", NULL);
     g_autofree char *mountpoint = g_build_filename(place, "mount", NULL);
-    g_autofree char *output = NULL;
+    struct error error;
     (void)mkdir(mountpoint, 0700);
-    if (!run_self((const char *[]){"mount", archive, mountpoint, "--cache", cache, NULL},
-                  &output)) {
+    if (self_run((const char *[]){"mount", archive, mountpoint, "--cache", cache, NULL}, NULL,
+                 &error) < 0) {
         doctor_find(findings, "fuse", FINDING_FAILED,
                     "install fuse3 and load the fuse module; a container needs --device /dev/fuse "
                     "--cap-add SYS_ADMIN",
-                    "a trial mount failed: %s", output);
+                    "a trial mount failed: %s", error.message);
         doctor_find(findings, "passthrough", FINDING_SKIPPED, NULL, "it needs a mount");
         return true;
     }
     doctor_find(findings, "fuse", FINDING_OK, NULL, "a trial mount works");
     check_passthrough(findings, mountpoint);
-    g_autofree char *complaint = NULL;
-    if (run_self((const char *[]){"unmount", mountpoint, NULL}, &complaint))
+    if (self_run((const char *[]){"unmount", mountpoint, NULL}, NULL, &error) == 0)
         return true;
     doctor_find(findings, "unmount", FINDING_FAILED,
                 "unmount it with fusermount3 -u, and delete its parent",
-                "the trial mount stays at %s: %s", mountpoint, complaint);
+                "the trial mount stays at %s: %s", mountpoint, error.message);
     return false;
 }
 

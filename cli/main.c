@@ -1,17 +1,18 @@
 #include <errno.h>
 
-#include "base/text.h"
 #include "cli/command.h"
 #include "cli/mount_helper.h"
+#include "cli/output.h"
+#include "cli/run_environment.h"
 #include "cli/suggest.h"
 #include "fs/control/protocol.h"
 
 static const struct command *const commands[] = {
-    &command_mount,     &command_unmount, &command_ls,     &command_status,   &command_latest,
-    &command_wait,      &command_mirror,  &command_fetch,  &command_evict,    &command_pin,
-    &command_unpin,     &command_verify,  &command_rm,     &command_undelete, &command_restore,
-    &command_join,      &command_export,  &command_finish, &command_cost,     &command_gc,
-    &command_lifecycle, &command_doctor,
+    &command_run,     &command_mount,     &command_unmount, &command_ls,     &command_status,
+    &command_latest,  &command_wait,      &command_mirror,  &command_fetch,  &command_evict,
+    &command_pin,     &command_unpin,     &command_verify,  &command_rm,     &command_undelete,
+    &command_restore, &command_join,      &command_export,  &command_finish, &command_cost,
+    &command_gc,      &command_lifecycle, &command_doctor,
 };
 
 static void print_overview(FILE *out)
@@ -37,7 +38,8 @@ static void print_help(const struct command *command)
     printf("Usage: ckptfs %s", command->name);
     for (unsigned i = 0; command->operands[i]; i++)
         printf(i < required_operands(command) ? " %s" : " [%s]", command->operands[i]);
-    printf(" [OPTIONS]\n\n%s\n\nOptions:\n", command->description);
+    printf(" [OPTIONS]%s\n\n%s\n\nOptions:\n", command->takes_command ? " -- COMMAND..." : "",
+           command->description);
     options_print(command->options, stdout);
 }
 
@@ -63,6 +65,11 @@ static int check_operands(const struct invocation *invocation, struct error *err
     const char *const *names = invocation->command->operands;
     unsigned wanted = g_strv_length((char **)names);
     unsigned given = invocation->line.operands->len;
+    char *const *rest = invocation->line.rest;
+    if (invocation->command->takes_command && !(rest && *rest))
+        return error_set(error, -EINVAL, "COMMAND is missing; put it last, after --");
+    if (invocation->command->takes_command)
+        given -= g_strv_length((char **)rest);
     if (given > wanted)
         return error_set(error, -EINVAL, "unexpected argument '%s'", operand(invocation, wanted));
     for (unsigned i = 0; i < MAX(given, required_operands(invocation->command)); i++) {
@@ -76,8 +83,13 @@ static int check_operands(const struct invocation *invocation, struct error *err
 static int parse_and_run(struct invocation *invocation, char *const *words, struct error *error)
 {
     const struct command *command = invocation->command;
-    if (options_parse(command->options, words, invocation->arguments, &invocation->line, error) < 0)
+    if (options_parse(command->options, words, invocation->arguments, &invocation->line, error) <
+        0) {
+        if (command->takes_command && invocation->line.operands->len > 1)
+            error_set(error, -EINVAL, "unexpected argument '%s'; put -- before COMMAND",
+                      operand(invocation, 1));
         return EXIT_USAGE;
+    }
     if (invocation->line.wants_help) {
         print_help(command);
         return EXIT_DONE;
@@ -85,17 +97,33 @@ static int parse_and_run(struct invocation *invocation, char *const *words, stru
     return check_operands(invocation, error) < 0 ? EXIT_USAGE : command->run(invocation, error);
 }
 
+/* The caller frees the table. A command that borrows a mount's options starts its daemon in the
+ * background. */
+static struct option_spec *gather_options(const struct command *command)
+{
+    GArray *all = g_array_new(true, true, sizeof(struct option_spec));
+    const struct command *owners[] = {command, command->borrows_from[0], command->borrows_from[1]};
+    for (size_t i = 0; i < G_N_ELEMENTS(owners) && owners[i]; i++)
+        for (const struct option_spec *option = owners[i]->options; option->name; option++)
+            if (i == 0 || !g_str_equal(option->name, "foreground"))
+                g_array_append_val(all, *option);
+    return (struct option_spec *)g_array_free(all, false);
+}
+
 static int run_command(const char *name, char *const *words, struct error *error)
 {
-    const struct command *command = find_command(name, error);
-    if (!command)
+    const struct command *found = find_command(name, error);
+    if (!found)
         return EXIT_USAGE;
+    g_autofree struct option_spec *options = gather_options(found);
+    struct command *command = (struct command[]){*found};
+    command->options = options;
     g_autofree struct arguments *arguments =
         g_malloc0(MAX(command->arguments_size, sizeof *arguments));
     arguments->timeout = CONTROL_NO_TIMEOUT;
     struct invocation invocation = {.command = command, .arguments = arguments};
     int status = parse_and_run(&invocation, words, error);
-    if (status == EXIT_USAGE) {
+    if (status == EXIT_USAGE && *error->message) {
         struct error cause = *error;
         error_set(error, -EINVAL, "%s; see `ckptfs %s --help`", cause.message, name);
     }
@@ -138,13 +166,13 @@ int main(int count, char **words)
         return EXIT_USAGE;
     }
     struct error error = {0};
-    int status = (mount_helper_is_name(words[0]) ? run_as_helper : run)(words + 1, &error);
+    g_auto(GStrv) worker = run_as_worker(words + 1);
+    int status =
+        (mount_helper_is_name(words[0]) ? run_as_helper : run)(worker ? worker : words + 1, &error);
     if ((fflush(stdout) != 0 || ferror(stdout)) && status == EXIT_DONE)
         status =
             exit_status(error_system(&error, -(errno ? errno : EIO), "cannot write the output"));
-    if (status != EXIT_DONE) {
-        g_autofree char *line = text_printable(error.message);
-        (void)fprintf(stderr, "ckptfs: %s\n", line);
-    }
+    if (status != EXIT_DONE && *error.message)
+        print_failure(error.message);
     return status;
 }

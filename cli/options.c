@@ -84,6 +84,7 @@ int option_list(const char *text, void *field, struct error *error)
 void command_line_clear(struct command_line *line)
 {
     g_clear_pointer(&line->operands, g_ptr_array_unref);
+    g_clear_pointer(&line->settings, g_ptr_array_unref);
     g_clear_pointer(&line->given, g_hash_table_unref);
 }
 
@@ -132,7 +133,8 @@ static int parse_option(const struct option_spec *options, char *const **word, v
                          option->value);
     if (!text)
         text = *++*word;
-    g_hash_table_add(line->given, (void *)option);
+    g_hash_table_add(line->given, (void *)option->name);
+    g_ptr_array_add(line->settings, g_strconcat("--", option->name, "=", text, NULL));
     rc = options_set(option, text, target, error);
     return rc < 0 ? error_prefix(error, rc, "--%s", option->name) : 0;
 }
@@ -140,19 +142,20 @@ static int parse_option(const struct option_spec *options, char *const **word, v
 int options_parse(const struct option_spec *options, char *const *words, void *target,
                   struct command_line *line, struct error *error)
 {
-    *line = (struct command_line){g_ptr_array_new(), g_hash_table_new(NULL, NULL), false};
+    *line = (struct command_line){.operands = g_ptr_array_new(),
+                                  .given = g_hash_table_new(g_str_hash, g_str_equal),
+                                  .settings = g_ptr_array_new_with_free_func(g_free)};
     int rc = 0;
     for (const struct option_spec *option = options; rc == 0 && option->name; option++) {
         if (option->initial)
             rc = options_set(option, option->initial, target, error);
     }
 
-    bool only_operands = false;
     for (char *const *word = words; rc == 0 && *word && !line->wants_help; word++) {
-        if (only_operands || **word != '-')
+        if (line->rest || **word != '-')
             g_ptr_array_add(line->operands, *word);
         else if (g_str_equal(*word, "--"))
-            only_operands = true;
+            line->rest = word + 1;
         else if (g_str_equal(*word, "--help") || g_str_equal(*word, "-h"))
             line->wants_help = true;
         else

@@ -33,7 +33,9 @@ struct option_spec {
 
 struct command_line {
     GPtrArray *operands; /* borrowed from `words` */
-    GHashTable *given;   /* the options that appeared */
+    char *const *rest;   /* the words after "--", which are also the last operands; or NULL */
+    GHashTable *given;   /* the names of the options that appeared */
+    GPtrArray *settings; /* those options in order, each as "--NAME=VALUE" */
     bool wants_help;
 };
 

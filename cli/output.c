@@ -1,6 +1,7 @@
 #include "cli/output.h"
 
 #include <string.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/text.h"
@@ -113,4 +114,20 @@ void print_reasons(const char *label, const json_t *reasons)
         g_autofree char *why = text_printable(field_text(reason, "why"));
         (void)fprintf(stderr, "%s: %s: %s\n", label, path, why);
     }
+}
+
+void print_failure(const char *text)
+{
+    g_autofree char *line = text_printable(text);
+    (void)fprintf(stderr, "ckptfs: %s\n", line);
+}
+
+void print_warning(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    g_autofree char *text = g_strdup_vprintf(format, arguments);
+    va_end(arguments);
+    g_autofree char *line = g_strconcat("warning: ", text, NULL);
+    print_failure(line);
 }

@@ -40,3 +40,7 @@ void print_json(const json_t *value);
 void print_tally(const char *verb, const json_t *tally);
 /* A line on stderr, "LABEL: PATH: WHY", for each of an array of {path, why}. */
 void print_reasons(const char *label, const json_t *reasons);
+
+/* One line on stderr, with control characters escaped. */
+void print_failure(const char *text);
+void print_warning(const char *format, ...) G_GNUC_PRINTF(1, 2);

@@ -24,6 +24,15 @@ static void add_mount(struct table *table, const json_t *status)
     ADD_LINE(table, "cache", "%s", field_text(status, "cache"));
     ADD_LINE(table, "data path", "%s: %s", field_text(status, "data_path"),
              field_text(status, "data_path_reason"));
+    const json_t *lent = json_object_get(status, "preload");
+    if (field_number(lent, "files_read") + field_number(lent, "files_written") > 0)
+        ADD_LINE(table, "preload", "in use: %lld files written and %lld read at the disk's speed",
+                 field_number(lent, "files_written"), field_number(lent, "files_read"));
+    const json_t *tasks = json_object_get(status, "tasks");
+    if (field_number(tasks, "count") > 0)
+        ADD_LINE(table, "ckptfs run", "%lld running%s", field_number(tasks, "count"),
+                 json_is_true(json_object_get(tasks, "transient")) ? "; the last will unmount"
+                                                                   : "");
     ADD_LINE(table, "policy", "keep %lld, mirror every %lld", field_number(status, "keep"),
              field_number(status, "mirror_every"));
 }

@@ -1,8 +1,8 @@
-/* Drains, unmounts, and waits for the daemon to exit. The daemon drains again, for anything written
- * between the drain and the unmount. */
+/* The daemon drains again, for anything written between the drain and the unmount. */
+#include "cli/unmount.h"
+
 #include "base/clock.h"
 #include "base/scope.h"
-#include "cli/client.h"
 #include "cli/output.h"
 #include "fs/control/protocol.h"
 
@@ -14,7 +14,7 @@
 
 static int refuse_busy(const char *mountpoint, struct error *error)
 {
-    return error_set(error, -EBUSY,
+    return error_set(error, UNMOUNT_IN_USE,
                      "%s is busy, and stays mounted; stop the processes that have a file or "
                      "their working directory there (`fuser -vm %s` lists them)",
                      mountpoint, mountpoint);
@@ -85,10 +85,12 @@ static int await_exit(int fd, const char *mountpoint, int64_t deadline, struct e
     return 0;
 }
 
-static int unmount(const struct client *client, int64_t timeout, struct error *error)
+int unmount(const struct client *client, int64_t timeout, struct error *error)
 {
     const char *mountpoint = client->mount->mountpoint;
     int64_t deadline = timeout == CONTROL_NO_TIMEOUT ? timeout : clock_steady() + timeout + GRACE;
+    if (chdir("/") < 0)
+        return error_system(error, -errno, "cannot leave the working directory");
     if (mounts_is_dead(mountpoint))
         return clear_dead_mount(mountpoint, error);
     auto_close int daemon = client_connect(client, error);
@@ -116,8 +118,6 @@ static int run_unmount(struct invocation *invocation, struct error *error)
     if (rc == 0 && !g_str_equal(client.path, client.mount->subtree))
         rc = error_set(error, -EINVAL, "%s is not a mountpoint; the mount is at %s",
                        operand(invocation, 0), client.mount->mountpoint);
-    if (rc == 0 && chdir("/") < 0)
-        rc = error_system(error, -errno, "cannot leave the working directory");
     return exit_status(rc < 0 ? rc : unmount(&client, invocation->arguments->timeout, error));
 }
 

@@ -20,6 +20,7 @@
 #include "base/log.h"
 #include "base/scope.h"
 #include "fs/control/server.h"
+#include "fs/control/tasks.h"
 #include "fs/metrics_server.h"
 #include "fs/mounts.h"
 #include "fs/passthrough.h"
@@ -247,12 +248,24 @@ static void log_unarchived(const json_t *unarchived)
     }
 }
 
+/* A scheduler signals all the processes of a job at once, and the trainer may then save once more.
+ */
+static bool leave_to_tasks(void)
+{
+    eventfd_t count;
+    if (!tasks_own_mount() || eventfd_read(signalled_fd, &count) < 0)
+        return false;
+    signals_received = 0;
+    log_info("ignored a signal to stop: `ckptfs run` unmounts once its command has ended");
+    return true;
+}
+
 static void serve_until_stopped(const struct daemon *daemon, struct outcome *outcome,
                                 json_t **unarchived)
 {
     struct pollfd events[] = {{.fd = session_ended_fd(daemon->session), .events = POLLIN},
                               {.fd = signalled_fd, .events = POLLIN}};
-    while (poll(events, G_N_ELEMENTS(events), -1) < 0)
+    while (poll(events, G_N_ELEMENTS(events), -1) < 0 || (!events[0].revents && leave_to_tasks()))
         continue;
     service_notify("STOPPING=1");
     if (!events[0].revents) {
@@ -294,6 +307,19 @@ static int live(const struct daemon_config *config, int parent, struct error *er
     return outcome.code;
 }
 
+/* closefrom() needs glibc 2.34. */
+static void close_from(int first)
+{
+    long last = 0;
+    {
+        g_autoptr(GDir) listing = g_dir_open("/proc/self/fd", 0, NULL);
+        for (const char *name; listing && (name = g_dir_read_name(listing));)
+            last = MAX(last, strtol(name, NULL, 10));
+    }
+    for (int fd = first; fd <= last; fd++)
+        close(fd);
+}
+
 /* Closes all inherited descriptors. An inherited pipe would make a shell wait until the daemon
  * exits. */
 static int become_child(int output, int parent)
@@ -305,7 +331,7 @@ static int become_child(int output, int parent)
     dup2(output, STDERR_FILENO);
     dup2(parent, kept);
     fcntl(kept, F_SETFD, FD_CLOEXEC);
-    closefrom(kept + 1);
+    close_from(kept + 1);
     (void)signal(SIGHUP, SIG_IGN);
     return kept;
 }

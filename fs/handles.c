@@ -56,7 +56,8 @@ static void join_node(struct handle *handle, int flags, const struct stat *backi
     }
     handle->backing_id = node->open.backing_id;
     if (!handle->backing_id) {
-        handle->direct = wants_direct_io(handle, flags, backing);
+        handle->beside_loan = node_is_lent(node);
+        handle->direct = handle->beside_loan || wants_direct_io(handle, flags, backing);
         handle->keep_cache = same_version(node->open.cached, version);
     }
     g_queue_push_tail_link(&node->open.handles, &handle->link);

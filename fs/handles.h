@@ -16,10 +16,13 @@ struct handle {
     struct cache_file *file;
     int backing_id; /* for passthrough, or 0 */
     bool writes;
-    bool direct;     /* it bypasses the kernel's page cache */
-    bool keep_cache; /* pages from earlier opens are still right */
+    bool direct;          /* it bypasses the kernel's page cache */
+    bool keep_cache;      /* pages from earlier opens are still right */
+    bool beside_loan;     /* it was opened while the file could grow without the kernel knowing */
+    atomic_bool swapping; /* see loan_is_swapping() */
 
     /* Guarded by `nodes.lock`. */
+    bool lent;
     unsigned references;
     GList link;
 };

@@ -5,3 +5,12 @@
 #include <fuse_lowlevel.h>
 
 #define LIBFUSE_AT_LEAST(minor) (FUSE_MAJOR_VERSION > 3 || FUSE_MINOR_VERSION >= (minor))
+
+#if LIBFUSE_AT_LEAST(14)
+/* Has a mounted session read and write its device through `hooks`. It still splices replies. */
+void libfuse_hook(struct fuse_session *session, struct fuse_custom_io hooks);
+#endif
+
+/* A libfuse 3.18 that was built for an old glibc never answers a STATX request, and its caller
+ * hangs for good. After one refusal the kernel asks with GETATTR. */
+void libfuse_refuse_statx(struct fuse_session *session);

@@ -7,6 +7,7 @@
 
 #include <glib.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <sys/stat.h>
 
@@ -39,8 +40,15 @@ struct node {
         struct file_version cached; /* whose pages the kernel may have; inode 0 if unknown */
         struct cache_file *kept;    /* see handles_keep() */
         pid_t refused; /* the last thread whose open was refused, to force a new lookup */
+        /* When its last loan for writing ended; see loans.h. It may be read without the lock. */
+        _Atomic int64_t lent_until;
     } open;
 };
+
+static inline bool node_is_lent(const struct node *node)
+{
+    return node->open.lent_until == INT64_MAX;
+}
 
 struct nodes {
     pthread_mutex_t lock;

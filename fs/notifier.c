@@ -57,7 +57,7 @@ struct notifier *notifier_start(struct fuse_session *session, struct nodes *node
     notifier->session = session;
     notifier->nodes = nodes;
     pthread_mutex_init(&notifier->lock, NULL);
-    pthread_cond_init(&notifier->changed, NULL);
+    clock_condition_init(&notifier->changed);
     notifier->thread = g_thread_new("notifier", deliver_all, notifier);
     return notifier;
 }

@@ -117,17 +117,9 @@ static ssize_t write_reply(int fd, struct iovec *parts, int count, G_GNUC_UNUSED
     return writev(fd, parts, count);
 }
 
-static ssize_t splice_reply(int from, off_t *from_offset, int to, off_t *to_offset, size_t length,
-                            unsigned flags, G_GNUC_UNUSED void *context)
-{
-    return splice(from, from_offset, to, to_offset, length, flags);
-}
-
 static void intercept(struct fuse_session *session)
 {
-    static const struct fuse_custom_io hooks = {
-        .read = read_request, .writev = write_reply, .splice_send = splice_reply};
-    (void)fuse_session_custom_io(session, &hooks, fuse_session_fd(session));
+    libfuse_hook(session, (struct fuse_custom_io){.read = read_request, .writev = write_reply});
 }
 
 void passthrough_negotiate(G_GNUC_UNUSED struct fuse_conn_info *connection)

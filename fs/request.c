@@ -1,5 +1,7 @@
 #include "fs/request.h"
 
+#include "base/clock.h"
+
 static bool is_interrupted(void *context)
 {
     fuse_req_t req = context;
@@ -16,6 +18,7 @@ struct request request_begin(fuse_req_t req, fuse_ino_t id)
         .nodes = &fs->nodes,
         .node = nodes_get(&fs->nodes, id),
         .thread = caller->pid,
+        .began = clock_steady(),
         .call = {.cache = fs->cache,
                  .uid = caller->uid,
                  .gid = caller->gid,
@@ -25,13 +28,18 @@ struct request request_begin(fuse_req_t req, fuse_ino_t id)
     };
 }
 
+double request_attribute_seconds(const struct request *request, const struct node *node)
+{
+    return node->open.lent_until >= request->began ? 0 : KERNEL_CACHE_SECONDS;
+}
+
 struct fuse_entry_param request_entry(const struct request *request, const struct node *node,
                                       const struct stat *attributes)
 {
     return (struct fuse_entry_param){
         .ino = nodes_id(request->nodes, node),
         .attr = *attributes,
-        .attr_timeout = KERNEL_CACHE_SECONDS,
+        .attr_timeout = request_attribute_seconds(request, node),
         .entry_timeout = request->call.fleeting ? 0 : KERNEL_CACHE_SECONDS,
     };
 }

@@ -19,6 +19,7 @@ struct request {
     struct nodes *nodes;
     struct node *node; /* the one addressed: the parent, in a request that carries a name */
     pid_t thread;      /* the caller; 0 if it is in another PID namespace */
+    int64_t began;
     struct cache_call call;
 };
 
@@ -44,6 +45,8 @@ struct request request_begin(fuse_req_t req, fuse_ino_t id);
                 path ? (expression) : -ESTALE;                                               \
             }))
 
+/* For how long the kernel may keep the attributes of `node` that this request has read. */
+double request_attribute_seconds(const struct request *request, const struct node *node);
 /* Fills in the reply to a request that found or made `node`. */
 struct fuse_entry_param request_entry(const struct request *request, const struct node *node,
                                       const struct stat *attributes);

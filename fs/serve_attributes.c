@@ -30,7 +30,7 @@ static void reply_attributes(fuse_req_t req, struct request *request)
     if (rc < 0)
         fuse_reply_err(req, -rc);
     else
-        fuse_reply_attr(req, &attributes, KERNEL_CACHE_SECONDS);
+        fuse_reply_attr(req, &attributes, request_attribute_seconds(request, request->node));
 }
 
 static void on_getattr(fuse_req_t req, fuse_ino_t id, G_GNUC_UNUSED struct fuse_file_info *info)

@@ -1,9 +1,10 @@
 /* Handlers for open files. With passthrough, reads and writes never arrive here. Locks have no
  * handlers, so the kernel keeps them itself. */
 #include <fcntl.h>
+#include <sys/uio.h>
 
 #include "base/scope.h"
-#include "fs/handles.h"
+#include "fs/loans.h"
 #include "fs/passthrough.h"
 
 /* One copy_file_range() does this much at most, and holds the target's inode lock meanwhile. */
@@ -31,6 +32,7 @@ static void on_open(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *info)
 {
     struct request request = request_begin(req, id);
     struct handle *handle = NULL;
+    loans_collect(request.node);
     int rc = handle_open(&request, info->flags, &handle);
     if (rc < 0)
         fuse_reply_err(req, -rc);
@@ -86,7 +88,11 @@ static void on_create(fuse_req_t req, fuse_ino_t parent, const char *name, mode_
 /* close() waits for this, and not for RELEASE. It also fails if the daemon has died. */
 static void on_flush(fuse_req_t req, G_GNUC_UNUSED fuse_ino_t id, struct fuse_file_info *info)
 {
-    cache_file_flush(handle_of(info)->file);
+    struct handle *handle = handle_of(info);
+    if (!loan_is_swapping(handle)) {
+        loans_collect(handle->node);
+        cache_file_flush(handle->file);
+    }
     fuse_reply_err(req, 0);
 }
 
@@ -136,7 +142,11 @@ static void on_write(fuse_req_t req, fuse_ino_t id, const char *data, size_t siz
                      struct fuse_file_info *info)
 {
     const struct handle *handle = handle_of(info);
-    int written = or_errno(pwrite(descriptor(info), data, size, offset));
+    /* The kernel appends at the size that it last heard of. */
+    bool to_end = handle->beside_loan && info->flags & O_APPEND && !info->writepage;
+    int written = or_errno(to_end ? pwritev2(descriptor(info), &(struct iovec){(void *)data, size},
+                                             1, offset, RWF_APPEND)
+                                  : pwrite(descriptor(info), data, size, offset));
     /* A direct write bypasses the page cache, so drop the pages that other handles have cached. A
      * write-back from a mapping comes from those pages, so it needs no invalidation. */
     if (written > 0 && handle->direct && !info->writepage && handle_has_company(handle)) {

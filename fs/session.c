@@ -10,7 +10,7 @@
 #include "base/log.h"
 #include "base/scope.h"
 #include "fs/control/backing_fd.h"
-#include "fs/handles.h"
+#include "fs/loans.h"
 #include "fs/mounts.h"
 #include "fs/notifier.h"
 #include "fs/passthrough.h"
@@ -135,6 +135,7 @@ static int mount_filesystem(struct filesystem *fs, const struct cache_config *co
     fs->session = new_fuse_session(fs, config, options);
     int rc = fs->session && fuse_session_mount(fs->session, config->mountpoint) == 0 ? 0 : -EPERM;
     if (rc == 0) {
+        libfuse_refuse_statx(fs->session);
         passthrough_attach(fs->session, !options->no_passthrough);
         rc = serve_init(fs->session);
         if (rc < 0)
@@ -218,6 +219,7 @@ int session_start(struct cache *cache, const struct cache_config *config,
         raise_read_ahead(mount->device);
     }
     nodes_init(&session->fs.nodes);
+    loans_start();
     session->notifier = notifier_start(session->fs.session, &session->fs.nodes);
     cache_observe(cache, notifier_changed, session->notifier);
     sigaction(SIGUSR1, &(struct sigaction){.sa_handler = on_wake_up}, NULL);
@@ -259,6 +261,7 @@ void session_stop(struct session *session)
     }
     fuse_session_unmount(session->fs.session);
     cache_observe(session->fs.cache, NULL, NULL);
+    loans_stop();
     handles_end_all(&session->fs.nodes, unmounted);
 }
 

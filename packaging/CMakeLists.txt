@@ -4,6 +4,8 @@ include(GNUInstallDirs)
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME ckptfs)
 
 install(TARGETS ckptfs)
+# `ckptfs run` looks for it here, from its own place.
+install(TARGETS ckptfs-preload DESTINATION lib/ckptfs)
 install(FILES systemd/ckptfs@.service DESTINATION lib/systemd/system)
 install(FILES completion.bash DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions
         RENAME ckptfs)

@@ -27,8 +27,8 @@ static int load(struct change_log *log)
 {
     g_autoptr(GMappedFile) file = g_mapped_file_new_from_fd(log->fd, false, NULL);
     size_t length = file ? g_mapped_file_get_length(file) : 0;
-    const char *text = length >= HEADER_LENGTH ? g_mapped_file_get_contents(file) : "";
-    if (*text != VERSION || text[HEADER_LENGTH - 1] != '\n')
+    const char *text = length >= HEADER_LENGTH ? g_mapped_file_get_contents(file) : NULL;
+    if (!text || *text != VERSION || text[HEADER_LENGTH - 1] != '\n')
         return -EBADMSG;
     log->position = g_ascii_strtoll(text + 1, NULL, 10);
     log->size = HEADER_LENGTH;

@@ -62,7 +62,7 @@ struct peer_client *peer_client_new(const struct roster *roster)
         curl_slist_append(curl_slist_append(NULL, "Content-Type: application/json"), "Expect:");
     client->reads = g_new0(unsigned, roster->nodes);
     pthread_mutex_init(&client->lock, NULL);
-    pthread_cond_init(&client->read_ended, NULL);
+    clock_condition_init(&client->read_ended);
     return client;
 }
 

@@ -7,7 +7,7 @@ need_fuse
 need have openssl=openssl
 configure "$BUILD_DIR" -DCKPTFS_CHECKS=OFF
 compile "$BUILD_DIR" ckptfs
-export PYTHONPATH=tests/e2e
+export PYTHONPATH=$PWD/tests/e2e
 if have micromamba; then
     PIP_NO_DEPS=1 use_environment micromamba tools
     export CKPTFS_TOOLS_DIR=$TOOLS

@@ -82,6 +82,7 @@ compile() {
 }
 
 build_ckptfs() {
+    [[ ! ${CKPTFS_BUILT:-} ]] || return 0
     configure "$BUILD_DIR"
     compile "$BUILD_DIR" ckptfs
 }
@@ -101,6 +102,20 @@ create_with_pip() {
     need have_python_module ensurepip=python3-venv
     python3 -m venv "$1"
     pip_install "$1" "$2"
+}
+
+# Unpacks those of the listed packages that this release has. Installing would start their services.
+create_with_apt() {
+    local packages
+    if ! apt-cache show "$(head -n 1 "$2")" >/dev/null 2>&1; then
+        find_root "updating the package lists"
+        "${AS_ROOT[@]}" apt-get update -qq
+    fi
+    mapfile -t packages < <(apt-cache pkgnames | grep -Fxf "$2")
+    mkdir -p "$1"
+    (cd "$1" && apt-get download -qq "${packages[@]}")
+    find "$1" -maxdepth 1 -name '*.deb' -exec dpkg-deb --extract {} "$1" \; -delete
+    [[ -e $1/bin ]] || ln -s usr/bin "$1/bin"
 }
 
 # use_environment CREATOR NAME: sets TOOLS to the bin directory of the environment that

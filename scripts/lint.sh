@@ -39,7 +39,7 @@ order_of_includes() {
     return "$status"
 }
 
-readonly C_DIRECTORIES=(admin backends base cache cli formats fs gpu job peer tests)
+readonly C_DIRECTORIES=(admin backends base cache cli formats fs gpu job peer preload tests)
 need have clang-format=clang-format clang-tidy=clang-tidy shellcheck=shellcheck
 use_environment pip lint
 configure "$BUILD_DIR" -DBUILD_TESTING=ON -DCKPTFS_CHECKS=ON

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Builds with each compiler and libfuse, and from a clone, and mounts each. Arguments go to pytest.
+# Builds with each compiler and libfuse, from a clone and as a wheel, and mounts each. Arguments go to
+# pytest.
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 
@@ -10,7 +11,10 @@ if have micromamba; then
     export CKPTFS_FUSE_3_10_DIR=${TOOLS%/bin}
     use_environment micromamba fuse-3.18
     export CKPTFS_FUSE_3_18_DIR=${TOOLS%/bin}
+    use_environment micromamba wheel
+    export CKPTFS_WHEEL_DIR=${TOOLS%/bin}
 fi
 use_test_environment
 build_ckptfs
-CKPTFS_BUILD_DIR=$BUILD_DIR exec "$TOOLS/python" -m pytest --long -v tests/e2e/packaging/test_builds.py "$@"
+CKPTFS_BUILD_DIR=$BUILD_DIR exec "$TOOLS/python" -m pytest --long -v \
+    tests/e2e/packaging/test_{builds,wheel}.py "$@"

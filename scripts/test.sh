@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# Runs every test, plain and then under sanitizers. Arguments go to pytest.
+# Runs every test, plain, with the preloaded library, and under sanitizers. Arguments go to pytest.
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 
 readonly NO_TESTS_SELECTED=5
-passes=(plain sanitized)
+passes=(plain preloaded sanitized)
 case "${1:-}" in
---plain | --sanitized)
+--plain | --preloaded | --sanitized)
     passes=("${1#--}")
     shift
     ;;
@@ -20,7 +20,7 @@ ran_end_to_end=false
 
 # run_pass NAME BUILD_DIRECTORY SANITIZERS [PYTEST ARGUMENTS]
 run_pass() {
-    local name=$1 directory=$2 status=0
+    local name=$1 directory=$2
     configure "$directory" -DBUILD_TESTING=ON -DCKPTFS_CHECKS=ON -DCKPTFS_SANITIZE="$3"
     compile "$directory" all
 
@@ -28,27 +28,19 @@ run_pass() {
     (cd "$directory" && ctest --output-on-failure --no-tests=error --timeout 300 -j "$(nproc)") ||
         failures+=("unit tests, $name")
 
+    run_end_to_end "$name" "$directory" "${@:4}"
+}
+
+# run_end_to_end NAME BUILD_DIRECTORY [PYTEST ARGUMENTS]
+run_end_to_end() {
+    local name=$1 directory=$2 status=0
     say "End-to-end tests, $name"
     CKPTFS_BUILD_DIR=$directory "$TOOLS/python" -m pytest -n "$workers" --dist worksteal \
-        "${@:4}" || status=$?
+        "${@:3}" || status=$?
     if ((status != NO_TESTS_SELECTED)); then
         ran_end_to_end=true
         ((status == 0)) || failures+=("end-to-end tests, $name")
     fi
-}
-
-# Unpacks those of the listed packages that this release has. Installing would start their services.
-create_with_apt() {
-    local packages
-    if ! apt-cache show "$(head -n 1 "$2")" >/dev/null 2>&1; then
-        find_root "updating the package lists"
-        "${AS_ROOT[@]}" apt-get update -qq
-    fi
-    mapfile -t packages < <(apt-cache pkgnames | grep -Fxf "$2")
-    mkdir -p "$1"
-    (cd "$1" && apt-get download -qq "${packages[@]}")
-    find "$1" -maxdepth 1 -name '*.deb' -exec dpkg-deb --extract {} "$1" \; -delete
-    ln -s usr/bin "$1/bin"
 }
 
 # Packages for the test environment's Python that only some workloads have on their path.
@@ -105,6 +97,13 @@ for pass in "${passes[@]}"; do
     case $pass in
     quick) run_pass quick "$BUILD_DIR" "" "$@" ;;
     plain) run_pass plain "$BUILD_DIR" "" --data-path=passthrough "$@" ;;
+    preloaded)
+        configure "$BUILD_DIR" -DBUILD_TESTING=ON -DCKPTFS_CHECKS=ON
+        compile "$BUILD_DIR" all
+        LD_PRELOAD=$(realpath "$BUILD_DIR/libckptfs-preload.so") \
+            run_end_to_end "with the preloaded library" "$BUILD_DIR" \
+            --preloaded --data-path=ordinary --cases=one "$@"
+        ;;
     sanitized)
         build_ckptfs
         CKPTFS_QUERY_BINARY=$(realpath "$BUILD_DIR/ckptfs") \

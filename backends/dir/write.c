@@ -122,7 +122,7 @@ int dir_commit(const struct dir_call *call, const struct dir_draft *draft,
     if (write->if_match && !(exists && g_str_equal(write->if_match, current.facts.etag)))
         return dir_refuse(call, -ESTALE, "has been replaced or removed");
     /* NFS would keep a replaced file that is still open, as .nfsXXXX beside it. */
-    scope_close(&(int){steal_fd(&current.fd)});
+    scope_close(&current.fd);
 
     struct token tag = token_new();
     rc = write_label(call, draft, exists ? &current.status : NULL, &next, tag.text, write->note);

@@ -26,9 +26,33 @@ struct connection {
     CURL *easy;
 };
 
+/* Either may be NULL. */
+static const char *system_bundle;
+static const char *system_directory;
+
+static const char *first_readable(const char *const *paths, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (paths[i] && access(paths[i], R_OK) == 0)
+            return paths[i];
+    return NULL;
+}
+
+/* The wheel's libcurl was built on another system, and so its own paths may not exist. */
+static void find_system_certificates(void)
+{
+    const curl_version_info_data *curl = curl_version_info(CURLVERSION_NOW);
+    const char *const bundles[] = {curl->cainfo, "/etc/ssl/certs/ca-certificates.crt",
+                                   "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"};
+    const char *const directories[] = {curl->capath, "/etc/ssl/certs"};
+    system_bundle = first_readable(bundles, G_N_ELEMENTS(bundles));
+    system_directory = first_readable(directories, G_N_ELEMENTS(directories));
+}
+
 static void start_curl(void)
 {
     curl_global_init(CURL_GLOBAL_DEFAULT);
+    find_system_certificates();
     /* With older libcurl, a TLS write to a closed connection raises SIGPIPE. */
     struct sigaction action;
     if (sigaction(SIGPIPE, NULL, &action) == 0 && action.sa_handler == SIG_DFL)
@@ -40,7 +64,7 @@ void http_pool_init(struct http_pool *pool, const char *ca_bundle)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start_curl);
     *pool = (struct http_pool){.ca_bundle = ca_bundle, .idle = G_QUEUE_INIT};
-    pool->lazy_trust = !ca_bundle && curl_version_info(CURLVERSION_NOW)->capath;
+    pool->lazy_trust = !ca_bundle && system_directory;
     pthread_mutex_init(&pool->mutex, NULL);
 }
 
@@ -163,10 +187,8 @@ static size_t on_write(char *data, size_t size, size_t items, void *context)
  * that alone. */
 static void set_trust(CURL *easy, const char *ca_bundle, bool lazy)
 {
-    if (ca_bundle || lazy)
-        curl_easy_setopt(easy, CURLOPT_CAINFO, ca_bundle);
-    if (ca_bundle)
-        curl_easy_setopt(easy, CURLOPT_CAPATH, NULL);
+    curl_easy_setopt(easy, CURLOPT_CAINFO, ca_bundle || lazy ? ca_bundle : system_bundle);
+    curl_easy_setopt(easy, CURLOPT_CAPATH, ca_bundle ? NULL : system_directory);
 }
 
 static void set_options(CURL *easy, struct http_exchange *exchange)

@@ -55,6 +55,7 @@ struct joiner {
     int64_t stage_began;
     char *why; /* what the stage is waiting for, unless that is the roll call */
     bool stalled;
+    bool settled; /* stage 1 is over, so this node knows which of its saves is the newest */
 
     /* For a node that joins as a peer. */
     struct peer_key key;
@@ -98,6 +99,7 @@ static int settle(struct joiner *joiner, struct error *error)
                                                         : "it is being written");
     }
     int rc = command_set_aside(&joiner->command, joiner->run, error);
+    joiner->settled = rc >= 0;
     return rc < 0 ? rc : 1;
 }
 
@@ -139,7 +141,7 @@ static void archive_own(struct joiner *joiner)
     LOCK_SCOPE(&cache->lock);
     (void)jobs_await(cache, joiner->run, GOAL_SETTLED, joiner->began);
     joiner->roll_call.own.ready |= joiner->roll_call.reading;
-    if (joiner->roll_call.own.ready)
+    if (joiner->roll_call.own.ready || !joiner->settled)
         return;
     FOR_EACH_VALUE (struct series, series, cache->series) {
         struct unit *newest =
@@ -481,7 +483,7 @@ static int check_run(struct joiner *joiner, struct error *error)
     int rc = joiner->roll_call.reading ? 0 : command_need_writable(cache, error);
     if (rc == 0)
         rc = state_check_archive(cache, error);
-    if (rc == 0 && cache->ignores_conditions)
+    if (rc == 0 && cache->ignores_conditions && joiner->roll_call.own.nodes > 1)
         return error_set(
             error, -EOPNOTSUPP,
             "%s ignores conditional writes, without which nodes would overwrite one another",
@@ -499,7 +501,8 @@ static int check_run(struct joiner *joiner, struct error *error)
     const struct unit *unit = members_owner(cache, joiner->run);
     if ((unit && unit->kind != KIND_DIRECTORY) || !g_utf8_validate(joiner->run, -1, NULL))
         return error_set(error, -ENOTDIR,
-                         "%s is not a run; name the directory that holds the checkpoints",
+                         "%s is a file, or is named like a checkpoint; name the directory that "
+                         "holds the checkpoints",
                          joiner->run);
     FOR_EACH (char, other, cache->jobs->joining)
         if (path_overlaps(other, joiner->run))
@@ -577,10 +580,10 @@ int cache_join(struct cache *cache, const char *path, const struct cache_watch *
     if (rc == 0)
         rc = run_stages(&joiner, error);
     if (rc == 0)
-        join_warn(&joiner.command, &joiner.roll_call, joiner.takeover.leader, joiner.carried);
-    if (rc == 0)
-        *result = json_pack("{ss? sb}", "resume", joiner.roll_call.resume, "peers",
-                            joiner.roll_call.own.peer != NULL);
+        *result = json_pack(
+            "{ss? sb sb}", "resume", joiner.roll_call.resume, "peers",
+            joiner.roll_call.own.peer != NULL, "lost",
+            join_warn(&joiner.command, &joiner.roll_call, joiner.takeover.leader, joiner.carried));
     g_clear_pointer(&joiner.carried, g_ptr_array_unref);
     takeover_clear(&joiner.takeover);
     roll_call_clear(&joiner.roll_call);

@@ -30,7 +30,7 @@ static unsigned warn_of_lost_saves(struct command *command, const struct board *
     return count;
 }
 
-void join_warn(struct command *command, const struct roll_call *roll_call,
+bool join_warn(struct command *command, const struct roll_call *roll_call,
                const struct leader *leader, const GPtrArray *carried)
 {
     const char *run = roll_call->run;
@@ -43,7 +43,7 @@ void join_warn(struct command *command, const struct roll_call *roll_call,
     flaws += latest_explain(command, run, roll_call->resume, carried);
     if (flaws > 0 && !roll_call->resume)
         command_warn(command, run,
-                     "/%s has been saved to before, but has no whole checkpoint, so the job starts "
-                     "from the beginning",
+                     "/%s has been saved to before, but has no whole checkpoint to resume from",
                      run);
+    return flaws > 0 && !roll_call->resume;
 }

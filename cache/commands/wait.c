@@ -13,12 +13,18 @@
 
 #define POLL (50 * MILLISECOND)
 #define LISTED_MAX 100
+/* For rank 0 to hear that the writers have stopped, and to give up the saves that they cut short.
+ */
+#define CLOSING_TIME (5 * SECOND)
 
 struct waiter {
     struct cache *cache;
     const char *path;
     enum goal goal;
     bool patient;
+    bool urgent; /* these three are options of cache_wait_archived() */
+    bool ended;
+    bool closing;
     int64_t began;
 
     /* What the last look found. */
@@ -47,12 +53,15 @@ static void look_at_dirty(struct waiter *waiter)
     FOR_EACH_VALUE (struct unit, unit, cache->dirty) {
         if (!unit_matches(unit, waiter->path) || !is_settling(waiter, unit))
             continue;
-        unit_hurry(unit, waiter->goal == GOAL_DRAINED ||
+        unit_hurry(unit, waiter->goal == GOAL_DRAINED || waiter->ended ||
                              (!unit_is_save(unit) && !unit_is_provisional(unit)));
         /* The fault may have passed since the sealer last tried. */
         if (unit_is_blocked(unit) && unit->sealing.blocked_at < waiter->began)
             unit->sealing.look_after = 0;
         else if (unit_is_blocked(unit) && !waiter->patient)
+            waiter->hopeless = unit;
+        if (waiter->ended && !waiter->patient && unit_is_save(unit) && unit_has_writer(unit) &&
+            clock_steady() - waiter->began > cache->config->store.timeout)
             waiter->hopeless = unit;
         waiter->settling |= !unit_has_writer(unit);
         g_ptr_array_add(waiter->pending, unit);
@@ -88,6 +97,11 @@ static bool index_keeps_failing(const struct cache *cache)
            clock_steady() - cache->index_failing_since >= cache->config->store.timeout;
 }
 
+static bool heeds_stalls(const struct waiter *waiter)
+{
+    return !waiter->closing || clock_steady() - waiter->began > CLOSING_TIME;
+}
+
 static void look_at_tasks(struct waiter *waiter)
 {
     struct cache *cache = waiter->cache;
@@ -111,7 +125,7 @@ static void look_at_tasks(struct waiter *waiter)
             unit->task.retry_at = 0;
         if (!waiter->patient &&
             (keeps_failing(waiter, unit) || (surplus && index_keeps_failing(cache)) ||
-             (unit_is_part(unit) && unit->part.stalled)))
+             (unit_is_part(unit) && unit->part.stalled && heeds_stalls(waiter))))
             waiter->hopeless = unit;
     }
 }
@@ -123,11 +137,13 @@ static void look(struct waiter *waiter)
     waiter->settling = false;
     waiter->unsent = 0;
     waiter->hopeless = NULL;
-    waiter->jobs = jobs_await(waiter->cache, waiter->path, waiter->goal, waiter->began);
+    waiter->jobs = jobs_await(waiter->cache, waiter->path,
+                              waiter->closing ? GOAL_DRAINED : waiter->goal, waiter->began);
+    waiter->jobs.stalled &= heeds_stalls(waiter);
     look_at_dirty(waiter);
     if (waiter->goal == GOAL_SETTLED)
         return;
-    if (waiter->goal >= GOAL_ARCHIVED && !waiter->settling)
+    if (waiter->goal >= GOAL_ARCHIVED && (waiter->urgent || !waiter->settling))
         make_newest_due(waiter);
     scheduler_plan(waiter->cache);
     look_at_tasks(waiter);
@@ -239,11 +255,16 @@ static int await_threads(struct command *command, const char *path, enum goal go
 {
     struct cache *cache = command->cache;
     g_autoptr(GPtrArray) pending = g_ptr_array_new();
+    const json_t *options = command->watch ? command->watch->options : NULL;
     struct waiter waiter = {.cache = cache,
                             .path = path,
                             .goal = goal,
                             .pending = pending,
                             .patient = command->watch && command->watch->patient,
+                            .urgent = json_is_true(json_object_get(options, "urgent")),
+                            .ended = json_is_true(json_object_get(options, "ended")),
+                            .closing = goal == GOAL_DRAINED ||
+                                       json_is_true(json_object_get(options, "closing")),
                             .began = clock_steady()};
     /* Once idle, one more whole pass of the scheduler makes room and writes the index. */
     uint64_t last_pass = 0;

@@ -47,7 +47,7 @@ struct fetcher *fetcher_new(void)
 {
     struct fetcher *fetcher = g_new0(struct fetcher, 1);
     pthread_mutex_init(&fetcher->lock, NULL);
-    pthread_cond_init(&fetcher->wake, NULL);
+    clock_condition_init(&fetcher->wake);
     fetcher->stubs = g_hash_table_new(g_str_hash, g_str_equal);
     fetcher->workers = parallel_connections();
     return fetcher;

@@ -110,7 +110,7 @@ int stub_new(struct cache *cache, int fd, const struct mark *mark, struct stub *
     made->watch_fd = reopen_as_owner(fd, O_RDONLY);
     made->fd = made->watch_fd < 0 ? made->watch_fd : reopen_as_owner(fd, O_RDWR);
     pthread_mutex_init(&made->writing, NULL);
-    pthread_cond_init(&made->changed, NULL);
+    clock_condition_init(&made->changed);
     struct stat attributes;
     int rc = made->fd < 0 ? made->fd : or_errno(fstat(made->fd, &attributes));
     made->source = source_find(cache, &mark->content);

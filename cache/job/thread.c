@@ -62,7 +62,7 @@ struct jobs *jobs_new(void)
 {
     struct jobs *jobs = g_new(struct jobs, 1);
     pthread_mutex_init(&jobs->lock, NULL);
-    pthread_cond_init(&jobs->wake, NULL);
+    clock_condition_init(&jobs->wake);
     jobs->joining = g_ptr_array_new();
     return jobs;
 }

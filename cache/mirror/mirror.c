@@ -5,7 +5,7 @@
 struct mirror *mirror_new(void)
 {
     struct mirror *mirror = g_new0(struct mirror, 1);
-    pthread_cond_init(&mirror->worker_wake, NULL);
+    clock_condition_init(&mirror->worker_wake);
     mirror->rates_at = clock_steady();
     return mirror;
 }

@@ -17,9 +17,10 @@ static void introduce(struct shared_run *run, json_t *request)
     LOCK_SCOPE(&run->cache->lock);
     const struct membership *membership = membership_sharing(run->cache, run->path);
     bool busy = membership && membership_is_busy(run->cache, membership);
+    bool running = run_has_command(run);
     LOCK_SCOPE(&run->lock);
-    json_object_update_new(request,
-                           json_pack("{sb sI}", "busy", busy, "sent", (json_int_t)clock_wall()));
+    json_object_update_new(request, json_pack("{sb sb sI}", "busy", busy, "running", running,
+                                              "sent", (json_int_t)clock_wall()));
     struct contact *contact = &run->contact;
     contact->busy = busy;
     if (!contact->behind)

@@ -20,7 +20,7 @@ void coordinator_start(struct shared_run *run, bool resumed)
         g_malloc0(sizeof *coordinator + nodes * sizeof(struct standing));
     coordinator->epoch = token_new();
     coordinator->registry = registry_new();
-    pthread_cond_init(&coordinator->news, NULL);
+    clock_condition_init(&coordinator->news);
     /* The others may have given up on the last daemon, and need a moment to find this one. */
     for (unsigned rank = 1; rank < nodes; rank++)
         coordinator->standings[rank] = (struct standing){clock_steady(), .busy = resumed};
@@ -126,6 +126,7 @@ static void note_busy(const struct question *question, struct standing *standing
     if (sent > standing->sent || standing->sent - sent > LEASE) {
         standing->sent = sent;
         standing->busy = busy;
+        standing->running = json_is_true(json_object_get(question->request, "running"));
     }
 }
 
@@ -159,6 +160,21 @@ static int answer_sync(struct question *question)
     }
     if (json_is_true(json_object_get(question->request, "answered")))
         run_look_at_board(run);
+    return 0;
+}
+
+/* A node that has been out of touch for long counts as finished. */
+static int answer_commands(struct question *question)
+{
+    struct shared_run *run = question->run;
+    bool running = question->rank > 0 && run_has_command(run);
+    int64_t recently = clock_steady() - PEER_PATIENCE;
+    LOCK_SCOPE(&run->lock);
+    for (unsigned rank = 1; !running && rank < run->roster->nodes; rank++) {
+        const struct standing *standing = &run->coordinator->standings[rank];
+        running = rank != question->rank && standing->running && standing->leased_until > recently;
+    }
+    json_object_set_new(question->reply, "running", json_boolean(running));
     return 0;
 }
 
@@ -254,11 +270,12 @@ static const struct verb {
     int (*answer)(struct question *question);
     bool needs_contact; /* it is refused if the node's last contact was long ago */
 } verbs[] = {
-    {"look", answer_look, false},      {"list", answer_list, false},
-    {"make", answer_make, true},       {"change", answer_change, true},
-    {"report", answer_report, true},   {"sync", answer_sync, false},
-    {"listen", answer_listen, true},   {"probe", answer_probe, false},
-    {"state", answer_statement, true}, {"safety", answer_safety, false},
+    {"look", answer_look, false},         {"list", answer_list, false},
+    {"make", answer_make, true},          {"change", answer_change, true},
+    {"report", answer_report, true},      {"sync", answer_sync, false},
+    {"listen", answer_listen, true},      {"probe", answer_probe, false},
+    {"state", answer_statement, true},    {"safety", answer_safety, false},
+    {"commands", answer_commands, false},
 };
 
 static const struct verb *find_verb(const json_t *request)

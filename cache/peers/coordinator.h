@@ -10,6 +10,7 @@ struct standing {
     int64_t position; /* the last change that it is known to have made */
     bool busy;        /* it has a finished save that the board may not show */
     int64_t sent;     /* when it said so, on its own clock */
+    bool running;     /* it has a command of `ckptfs run` */
 };
 
 struct coordinator {

@@ -37,7 +37,7 @@ struct replication *replication_new(struct shared_run *run, const struct members
         .plan = plan_new(),
     };
     pthread_mutex_init(&replication->ledger_lock, NULL);
-    pthread_cond_init(&replication->wake, NULL);
+    clock_condition_init(&replication->wake);
     struct ledger_host host = replica_judge_host(run);
     if (run->rank == 0)
         replication->ledger =

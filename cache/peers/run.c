@@ -33,7 +33,7 @@ struct shared_run *run_new(struct cache *cache, const struct membership *members
     };
     pthread_mutex_init(&run->reporting, NULL);
     pthread_mutex_init(&run->lock, NULL);
-    pthread_cond_init(&run->wake, NULL);
+    clock_condition_init(&run->wake);
     run->replication = replication_new(run, membership);
     return run;
 }
@@ -204,4 +204,22 @@ void run_look_at_board(struct shared_run *run)
     struct membership *membership = membership_sharing(run->cache, run->path);
     if (membership)
         membership->wanted_at = clock_steady();
+}
+
+void run_count_commands(struct cache *cache, const char *path, int change)
+{
+    GPtrArray *commands = cache->shared_runs->commands;
+    guint at;
+    LOCK_SCOPE(&cache->shared_runs->lock);
+    if (change > 0)
+        g_ptr_array_add(commands, g_strdup(path));
+    else if (g_ptr_array_find_with_equal_func(commands, path, g_str_equal, &at))
+        g_ptr_array_remove_index_fast(commands, at);
+}
+
+bool run_has_command(struct shared_run *run)
+{
+    struct shared_runs *runs = run->cache->shared_runs;
+    LOCK_SCOPE(&runs->lock);
+    return g_ptr_array_find_with_equal_func(runs->commands, run->path, g_str_equal, NULL);
 }

@@ -94,6 +94,7 @@ struct shared_runs {
     GPtrArray *all; /* references */
     GPtrArray *swarms;
     GPtrArray *services; /* see service.c */
+    GPtrArray *commands; /* the run of each command that `ckptfs run` has running */
 };
 
 /* It is not yet among the cache's, and its log is not open. */
@@ -110,6 +111,9 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(shared_run, run_unref)
 struct shared_run *run_find(struct cache *cache, const char *path);
 /* References to those at or below `path`. */
 GPtrArray *run_select(struct cache *cache, const char *path);
+
+void run_count_commands(struct cache *cache, const char *path, int change);
+bool run_has_command(struct shared_run *run);
 
 /* For what the daemon does on its peers' behalf. It is interrupted when the run stops. */
 struct cache_call run_call(struct shared_run *run);

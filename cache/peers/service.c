@@ -38,10 +38,11 @@ struct shared_runs *shared_runs_new(void)
 {
     struct shared_runs *runs = g_new0(struct shared_runs, 1);
     pthread_mutex_init(&runs->lock, NULL);
-    pthread_cond_init(&runs->wake, NULL);
+    clock_condition_init(&runs->wake);
     runs->all = g_ptr_array_new();
     runs->swarms = g_ptr_array_new();
     runs->services = g_ptr_array_new();
+    runs->commands = g_ptr_array_new_with_free_func(g_free);
     return runs;
 }
 
@@ -152,6 +153,7 @@ void shared_runs_free(struct cache *cache)
     g_ptr_array_unref(runs->swarms);
     g_ptr_array_unref(runs->all);
     g_ptr_array_unref(runs->services);
+    g_ptr_array_unref(runs->commands);
     g_free(runs);
 }
 

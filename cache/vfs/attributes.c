@@ -3,6 +3,7 @@
 #include <linux/limits.h>
 #include <sys/xattr.h>
 
+#include "base/file.h"
 #include "base/path.h"
 #include "cache/disk/mark.h"
 #include "cache/fetch/tier.h"
@@ -25,9 +26,7 @@ int local_chmod(struct cache_call *call, const char *path, mode_t mode)
     struct cache *cache = call->cache;
     if (cache_is_view(path))
         return -EROFS;
-    return note_changed(
-        cache, path,
-        or_errno(fchmodat(cache->disk->tree_fd, path_or_dot(path), mode, AT_SYMLINK_NOFOLLOW)));
+    return note_changed(cache, path, file_chmod(cache->disk->tree_fd, path, mode));
 }
 
 int local_chown(struct cache_call *call, const char *path, uid_t uid, gid_t gid)

@@ -165,7 +165,7 @@ static void give_to_caller(const struct cache_call *call, const char *path)
     /* Changing the owner clears these bits. */
     if (fchownat(tree_fd, path, call->uid, gid, AT_SYMLINK_NOFOLLOW) == 0 &&
         S_ISREG(made.st_mode) && made.st_mode & (S_ISUID | S_ISGID))
-        (void)fchmodat(tree_fd, path, made.st_mode & 07777, AT_SYMLINK_NOFOLLOW);
+        (void)file_chmod(tree_fd, path, made.st_mode & 07777);
 }
 
 void call_created(struct cache_call *call, const char *path)

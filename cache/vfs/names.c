@@ -4,6 +4,7 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <sys/syscall.h>
 
 #include "base/file.h"
 #include "base/path.h"
@@ -84,7 +85,8 @@ int local_opendir(struct cache_call *call, const char *path)
 
 int cache_readdir(int fd, off_t offset, void *entries, size_t size)
 {
-    int length = or_errno(lseek(fd, offset, SEEK_SET) < 0 ? -1 : getdents64(fd, entries, size));
+    int length =
+        or_errno(lseek(fd, offset, SEEK_SET) < 0 ? -1 : syscall(SYS_getdents64, fd, entries, size));
     return length == -ENOTDIR ? view_readdir(fd, offset, entries, size) : length;
 }
 

@@ -7,7 +7,8 @@
 #include "base/token.h"
 #include "cache/vfs.h"
 #include "fs/control/protocol.h"
-#include "fs/handles.h"
+#include "fs/control/swap.h"
+#include "fs/loans.h"
 
 struct offer {
     struct loan_ticket ticket;
@@ -63,24 +64,37 @@ static int send_descriptor(int socket, int fd)
     return sendmsg(socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT) < 0 ? -errno : 0;
 }
 
-static int lend(struct cache_file *file, const struct loan_ticket *ticket)
+static int lend(const struct request *request, struct handle *handle, bool to_swap,
+                const struct loan_ticket *ticket)
 {
     bool to_guest = true;
     auto_close int socket = redeem(ticket, &to_guest);
     if (socket < 0)
         return socket;
-    auto_close int fd = cache_file_lend(file, to_guest);
+    auto_close int fd =
+        to_swap ? loan_make(request, handle, to_guest) : cache_file_lend(handle->file, to_guest);
     return fd < 0 ? fd : send_descriptor(socket, fd);
 }
 
-static void on_ioctl(fuse_req_t req, G_GNUC_UNUSED fuse_ino_t id, unsigned command,
-                     G_GNUC_UNUSED void *address, struct fuse_file_info *info, unsigned flags,
-                     const void *input, size_t input_size, G_GNUC_UNUSED size_t output_size)
+static int answer(const struct request *request, struct handle *handle, unsigned command,
+                  const void *input)
 {
+    if (command == SWAP_OFFER_IOCTL)
+        return loan_is_offered(request, handle, *(const int32_t *)input) ? 0 : -SWAP_DECLINED;
+    if (command == LOAN_IOCTL || command == SWAP_IOCTL)
+        return lend(request, handle, command == SWAP_IOCTL, input);
+    return -ENOTTY;
+}
+
+static void on_ioctl(fuse_req_t req, fuse_ino_t id, unsigned command, G_GNUC_UNUSED void *address,
+                     struct fuse_file_info *info, unsigned flags, const void *input,
+                     size_t input_size, G_GNUC_UNUSED size_t output_size)
+{
+    struct request request = request_begin(req, id);
     /* For a directory, `info` holds a descriptor instead of a handle. */
-    bool is_loan = command == LOAN_IOCTL && input_size == sizeof(struct loan_ticket) &&
-                   !(flags & FUSE_IOCTL_DIR);
-    int rc = is_loan ? lend(handle_of(info)->file, input) : -ENOTTY;
+    int rc = input_size == _IOC_SIZE(command) && !(flags & FUSE_IOCTL_DIR)
+                 ? answer(&request, handle_of(info), command, input)
+                 : -ENOTTY;
     if (rc < 0)
         fuse_reply_err(req, -rc);
     else

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include "fs/control/tasks.h"
+#include "fs/loans.h"
 #include "fs/passthrough.h"
 
 int control_status(struct cache *cache, const char *path, const struct cache_watch *watch,
@@ -9,10 +11,11 @@ int control_status(struct cache *cache, const char *path, const struct cache_wat
 {
     int rc = cache_status(cache, path, watch, result, error);
     if (rc == 0)
-        json_object_update_new(*result, json_pack("{ss si ss ss}", "version", CKPTFS_VERSION, "pid",
-                                                  getpid(), "data_path",
-                                                  passthrough_in_use() ? "passthrough" : "ordinary",
-                                                  "data_path_reason", passthrough_reason()));
+        json_object_update_new(
+            *result, json_pack("{ss si ss ss so so}", "version", CKPTFS_VERSION, "pid", getpid(),
+                               "data_path", passthrough_in_use() ? "passthrough" : "ordinary",
+                               "data_path_reason", passthrough_reason(), "preload",
+                               loans_describe(), "tasks", tasks_describe()));
     return rc;
 }
 
@@ -24,6 +27,7 @@ static const struct control_command commands[] = {
     {"wait-replicated", cache_wait_replicated, false, R_OK | W_OK},
     {"latest", cache_latest, false, R_OK | W_OK},
     {"join", cache_join, false, R_OK | W_OK},
+    {"await-commands", cache_await_commands, true, R_OK},
     {"probe-peers", cache_probe_peers, true, 0},
     {"drain", cache_drain, false, 0},
     {"mirror", cache_mirror, false, 0},

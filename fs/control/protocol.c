@@ -204,9 +204,11 @@ int control_await_reply(int fd, int64_t deadline, const struct cache_watch *watc
         }
         if (watch && watch->warn && json_unpack(message, "{ss}", "warning", &text) == 0)
             watch->warn(watch->context, "", text);
-        if (watch && json_unpack(message, "{ss sI sI}", "activity", &text, "done", &done, "total",
-                                 &total) == 0)
-            watch->report(watch->context,
-                          &(struct cache_progress){text, (uint64_t)done, (uint64_t)total});
+        if (watch &&
+            json_unpack(message, "{ss sI sI}", "activity", &text, "done", &done, "total", &total) ==
+                0 &&
+            (rc = watch->report(watch->context, &(struct cache_progress){text, (uint64_t)done,
+                                                                         (uint64_t)total})) < 0)
+            return error_set(error, rc, "interrupted");
     }
 }

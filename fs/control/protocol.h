@@ -10,7 +10,7 @@
  * cache is released. The last has the outcome of the last drain. The connection then stays open
  * until the process ends.
  *
- * CONTROL_BORROW has an exchange of its own, which backing_fd.h describes.
+ * CONTROL_BORROW and CONTROL_TASK have exchanges of their own, in backing_fd.h and tasks.h.
  *
  * With --allow-other there is a second socket, for guests (guest.h). Its address is abstract, so
  * anyone can connect. A guest first sends {invitation}, to show that it can reach the mount. */
@@ -30,6 +30,7 @@
 #define CONTROL_INVITATION_XATTR CACHE_XATTR_PREFIX "invitation"
 #define CONTROL_AWAIT_EXIT "await-exit"
 #define CONTROL_BORROW "borrow"
+#define CONTROL_TASK "task"
 #define CONTROL_NO_TIMEOUT INT64_C(-1)
 
 #define CONTROL_REQUEST_LIMIT ((size_t)64 << 10)
@@ -60,6 +61,7 @@ int control_read_request(json_t *message, struct control_request *request, struc
 
 /* The client's side. `timeout` is a duration, which the daemon enforces. */
 int control_request(int fd, const struct control_request *request, struct error *error);
-/* Passes progress to `watch`, which may be NULL, until a reply comes, and returns its code. */
+/* Passes progress to `watch`, which may be NULL, until a reply comes, and returns its code. An
+ * errno from the watch ends the wait. */
 int control_await_reply(int fd, int64_t deadline, const struct cache_watch *watch, json_t **result,
                         struct error *error);

@@ -11,6 +11,7 @@
 #include "fs/control/backing_fd.h"
 #include "fs/control/commands.h"
 #include "fs/control/guest.h"
+#include "fs/control/tasks.h"
 
 #define MAX_CONNECTIONS 1024
 /* Limits, so that guests cannot use up the connections of the owner or of other guests. */
@@ -106,16 +107,21 @@ static bool may_remove(void *context, const char *path)
     return !connection->is_guest || guest_may_remove(&connection->caller, path);
 }
 
-static int run_command(struct connection *connection, const struct control_command *command,
-                       const char *path, json_t **result, struct error *error)
+static struct cache_watch watch_for(struct connection *connection)
 {
-    const struct control_server *server = connection->server;
-    struct cache_watch watch = {.report = report_progress,
+    return (struct cache_watch){.report = report_progress,
                                 .warn = warn,
                                 .may_remove = may_remove,
                                 .context = connection,
                                 .options = connection->options,
                                 .patient = connection->deadline != CONTROL_NO_TIMEOUT};
+}
+
+static int run_command(struct connection *connection, const struct control_command *command,
+                       const char *path, json_t **result, struct error *error)
+{
+    const struct control_server *server = connection->server;
+    struct cache_watch watch = watch_for(connection);
     int rc = command->run(server->cache, path, &watch, result, error);
 
     /* So that ls and du show the effect as soon as the command has returned. */
@@ -129,19 +135,25 @@ static int refuse_guest(struct error *error)
     return error_set(
         error, -EACCES,
         "only root and the user who mounted it may run this command on a mount, and "
-        "only where its cache is visible; others have ls, status, wait, latest and join");
+        "only where its cache is visible; others have ls, status, wait, latest, join and run");
+}
+
+static int check_guest(const struct connection *connection, const char *path, int needs,
+                       struct error *error)
+{
+    int rc = guest_access(&connection->caller, path, needs);
+    return rc < 0 ? error_system(error, rc, "cannot %s %s/%s", needs & W_OK ? "write to" : "read",
+                                 connection->server->config->mountpoint, path)
+                  : 0;
 }
 
 static int run_for_guest(struct connection *connection, const struct control_command *command,
                          const char *path, json_t **result, struct error *error)
 {
-    if (!command->guest_needs)
-        return refuse_guest(error);
-    int rc = guest_access(&connection->caller, path, command->guest_needs);
+    int rc = command->guest_needs ? check_guest(connection, path, command->guest_needs, error)
+                                  : refuse_guest(error);
     if (rc < 0)
-        return error_system(error, rc, "cannot %s %s/%s",
-                            command->guest_needs & W_OK ? "write to" : "read",
-                            connection->server->config->mountpoint, path);
+        return rc;
     rc = run_command(connection, command, path, result, error);
     /* `join` is not censored, because jobs join as guests and must be told which nodes are
      * missing. */
@@ -161,6 +173,34 @@ static int await_exit(const struct connection *connection, struct error *error)
     send_reply(fd, 0, NULL, NULL);
     if (server->unmounted)
         send_reply(fd, 0, NULL, NULL);
+    return 1;
+}
+
+static int serve_task(struct connection *connection, const char *run, struct error *error)
+{
+    struct control_server *server = connection->server;
+    struct task *task = NULL;
+    int fd = connection->fd;
+    int rc = connection->is_guest ? check_guest(connection, run, R_OK | W_OK, error) : 0;
+    if (rc == 0)
+        rc = task_attach(server->cache, run, connection->options, fd, connection->is_guest, &task,
+                         error);
+    if (rc < 0)
+        return rc;
+    send_reply(fd, 0, NULL, NULL);
+
+    struct cache_watch watch = watch_for(connection);
+    json_auto_t *joined = NULL;
+    rc = task_join(task, &watch, &joined, error);
+    session_refresh(server->session, run);
+    send_reply(fd, rc, error, joined);
+    for (json_t *message;
+         control_receive(fd, CONTROL_REQUEST_LIMIT, CONTROL_NO_TIMEOUT, &message) == 0;
+         json_decref(message)) {
+        json_auto_t *ended = json_pack("{sb}", "last", task_end(task));
+        send_reply(fd, 0, NULL, ended);
+    }
+    task_detach(task);
     return 1;
 }
 
@@ -185,6 +225,8 @@ static int dispatch(struct connection *connection, json_t *message, json_t **res
         return 1;
     }
     connection->options = request.options;
+    if (g_str_equal(name, CONTROL_TASK))
+        return serve_task(connection, path, error);
     const struct control_command *command = control_command_find(name);
     if (command)
         return connection->is_guest ? run_for_guest(connection, command, path, result, error)
@@ -315,7 +357,7 @@ int control_server_open(struct cache *cache, const struct cache_config *config,
                                       .connections = g_ptr_array_new(),
                                       .awaiting_exit = g_array_new(false, false, sizeof(int))};
     pthread_mutex_init(&server->lock, NULL);
-    pthread_cond_init(&server->left, NULL);
+    clock_condition_init(&server->left);
     *opened = server;
     return 0;
 }

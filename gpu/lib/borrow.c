@@ -1,17 +1,17 @@
 #include "borrow.h"
 
+#include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/time.h>
 #include <sys/un.h>
 #include <sys/xattr.h>
 #include <unistd.h>
 
-#define TICKET_SIZE 64
-#define LOAN_IOCTL _IOW(0xCF, 1, char[TICKET_SIZE])
 #define REQUEST "{\"version\":1,\"command\":\"borrow\",\"path\":\"\"}\n"
 #define PATIENCE_SECONDS 30
 
@@ -115,30 +115,34 @@ static const char *explain_refusal(int code)
     }
 }
 
-static int exchange(int socket, int fd, struct ckptfs_gpu_error *error)
+static int refuse(int code, const char *cause, const char **why)
+{
+    *why = cause;
+    return -code;
+}
+
+static int exchange(int socket, int fd, unsigned long request, const char **why)
 {
     char ticket[TICKET_SIZE] = "";
     if (!ask_for_ticket(socket, ticket))
-        return fail_on(error, -EPROTO, fd, "its daemon is busy, or too old to lend files");
-    if (ioctl(fd, LOAN_IOCTL, ticket) < 0) {
-        int code = errno;
-        return fail_on(error, -code, fd, "%s", explain_refusal(code));
-    }
+        return refuse(EPROTO, "its daemon is busy, or too old to lend files", why);
+    if (ioctl(fd, request, ticket) < 0)
+        return refuse(errno, explain_refusal(errno), why);
     int backing = receive_descriptor(socket);
-    return backing >= 0 ? backing : fail_on(error, -EPROTO, fd, "no descriptor arrived");
+    return backing >= 0 ? backing : refuse(EPROTO, "no descriptor arrived", why);
 }
 
-int borrow_backing_file(int fd, struct ckptfs_gpu_error *error)
+int borrow_backing_file(int fd, unsigned long request, const char **why)
 {
     char cache[PATH_MAX] = "";
     if (fgetxattr(fd, "user.ckptfs.control", cache, sizeof cache - 1) < 0)
-        return fail_on(error, -ENOTSUP, fd, "it is on FUSE, and no ckptfs daemon answers for it");
+        return refuse(ENOTSUP, "it is on FUSE, and no ckptfs daemon answers for it", why);
     int socket = connect_as_owner(cache);
     if (socket < 0)
         socket = connect_as_guest(fd);
     if (socket < 0)
-        return fail_on(error, -ECONNREFUSED, fd, "its daemon's socket cannot be reached from here");
-    int backing = exchange(socket, fd, error);
+        return refuse(ECONNREFUSED, "its daemon's socket cannot be reached from here", why);
+    int backing = exchange(socket, fd, request, why);
     close(socket);
     return backing;
 }

@@ -86,9 +86,11 @@ static void open_source(struct job *job, struct source *source)
     source->opened = true;
     struct statfs filesystem;
     if (fstatfs(source->fd, &filesystem) == 0 && filesystem.f_type == FUSE_SUPER_MAGIC) {
-        struct ckptfs_gpu_error why;
-        source->borrowed = borrow_backing_file(source->fd, &why);
+        const char *cause;
+        source->borrowed = borrow_backing_file(source->fd, LOAN_IOCTL, &cause);
         if (source->borrowed < 0) {
+            struct ckptfs_gpu_error why;
+            fail_on(&why, source->borrowed, source->fd, "%s", cause);
             source->on_fuse = true;
             note(job, &job->report.why_not_borrowed, why.message);
             return;

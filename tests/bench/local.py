@@ -6,7 +6,7 @@ import shutil
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import count
@@ -21,7 +21,7 @@ from harness.archives import S3Archive
 from harness.node import Node
 from harness.server import S3Server
 from harness.system import KIB, MIB, eventually
-from method import CKPTFS, GIB, Bench, size_text, timed, turns, variables
+from method import CKPTFS, GIB, Bench, Report, size_text, timed, turns, variables
 from payload import State, assert_same, load_safetensors, make_state, write_shards
 
 PLAIN = "plain directory"
@@ -30,6 +30,9 @@ ORDINARY = "ckptfs without passthrough"
 SAVES = ["torch.save", "safetensors save", "DCP save"]
 LOADS = ["torch.load", "safetensors load", "DCP load"]
 SMALL_WRITES = "4 KiB writes"
+KINDS = {"Saves": SAVES, "Warm loads": LOADS, SMALL_WRITES: [SMALL_WRITES]}
+SLOW = {tools.RCLONE, tools.S3FS, tools.CONNECTOR}
+SAVE_SIZE = 256 * MIB
 CYCLES = 3
 
 Seconds = dict[str, float]
@@ -104,30 +107,47 @@ def connector_cycle(archive: S3Archive, state: State) -> Seconds:
     return dict(zip(("torch.save", "torch.load"), seconds, strict=True))
 
 
-def judge_saves(bench: Bench, best: dict[str, Seconds]) -> None:
-    def worst(name: str, works: list[str]) -> float:
-        return max(best[name][work] / best[PLAIN][work] for work in works)
+def best_times(
+    bench: Bench, cycles: Mapping[str, Callable[[], Seconds]], rounds: int
+) -> dict[str, Seconds]:
+    best: dict[str, Seconds] = {name: {} for name in cycles}
+    for name in turns({name: bench.rounds(1 if name in SLOW else rounds) for name in cycles}):
+        os.sync()
+        for _ in range(bench.rounds(2 if name in SLOW else CYCLES)):
+            for work, seconds in cycles[name]().items():
+                best[name][work] = min(seconds, best[name].get(work, math.inf))
+    return best
 
-    report = bench.report
-    if CKPTFS in best:
-        for what, works in (
-            ("Saves", SAVES),
-            ("Warm loads", LOADS),
-            (SMALL_WRITES, [SMALL_WRITES]),
-        ):
-            report.at_most(f"{what}, over a plain directory", worst(CKPTFS, works), 1.05)
-            if tools.RCLONE in best:
-                lead = min(best[tools.RCLONE][work] / best[CKPTFS][work] for work in works)
-                report.at_least(f"{what}, speed over rclone mount's", lead, 3)
-    report.at_most("Saves without passthrough, over a plain directory", worst(ORDINARY, SAVES), 1.5)
-    report.at_most(
-        "First loads without passthrough, over a plain directory", worst(ORDINARY, LOADS), 2.5
-    )
+
+def show_ratios(bench: Bench, best: dict[str, Seconds], what: str) -> None:
+    works = [*SAVES, *LOADS, SMALL_WRITES]
+    rows = [[PLAIN, *(f"{best[PLAIN][work] * 1000:.0f} ms" for work in works)]]
+    for name, times in list(best.items())[1:]:
+        ratios = (f"{times[w] / best[PLAIN][w]:.2f}" if w in times else "-" for w in works)
+        rows.append([name, *ratios])
+    size = size_text(bench.scaled(SAVE_SIZE))
+    title = f"{what} of {size}, as ratios over the plain directory's time"
+    bench.report.table(title, ["", *works], rows)
+
+
+def worst(best: dict[str, Seconds], name: str, works: list[str]) -> float:
+    return max(best[name][work] / best[PLAIN][work] for work in works)
+
+
+def judge_saves(report: Report, best: dict[str, Seconds]) -> None:
+    for what, works in KINDS.items() if CKPTFS in best else []:
+        report.at_most(f"{what}, over a plain directory", worst(best, CKPTFS, works), 1.05)
+        if tools.RCLONE in best:
+            lead = min(best[tools.RCLONE][work] / best[CKPTFS][work] for work in works)
+            report.at_least(f"{what}, speed over rclone mount's", lead, 3)
+    for what, works, limit in ("Saves", SAVES, 1.5), ("First loads", LOADS, 2.5):
+        ratio = worst(best, ORDINARY, works)
+        report.at_most(f"{what} without passthrough, over a plain directory", ratio, limit)
 
 
 def saves(bench: Bench) -> None:
     """Saves, warm loads and 4 KiB writes, with and without passthrough."""
-    size = bench.scaled(256 * MIB)
+    size = bench.scaled(SAVE_SIZE)
     state = make_state(size)
     with ExitStack() as cleanup:
         pair = cleanup.enter_context(ranks.start(bench.directory, size))
@@ -141,30 +161,18 @@ def saves(bench: Bench) -> None:
         }
         if tools.DIRECTORY:
             cycles[tools.CONNECTOR] = partial(connector_cycle, archive, state)
-        slow = {tools.RCLONE, tools.S3FS, tools.CONNECTOR}
-        best: dict[str, Seconds] = {name: {} for name in cycles}
-        for name in turns({name: bench.rounds(1 if name in slow else 4) for name in cycles}):
-            os.sync()
-            for _ in range(bench.rounds(2 if name in slow else CYCLES)):
-                for work, seconds in cycles[name]().items():
-                    best[name][work] = min(seconds, best[name].get(work, math.inf))
+        best = best_times(bench, cycles, rounds=4)
 
-    works = [*SAVES, *LOADS, SMALL_WRITES]
-    rows = [[PLAIN, *(f"{best[PLAIN][work] * 1000:.0f} ms" for work in works)]]
-    for name, times in list(best.items())[1:]:
-        ratios = (f"{times[w] / best[PLAIN][w]:.2f}" if w in times else "-" for w in works)
-        rows.append([name, *ratios])
-    title = f"Saves and warm loads of {size_text(size)}, as ratios over the plain directory's time"
-    bench.report.table(title, ["", *works], rows)
+    show_ratios(bench, best, "Saves and warm loads")
     for work, label in (("torch.save", "torch.save"), ("torch.load", "Warm torch.load")):
         bars = {name: times[work] for name, times in best.items() if name != CONTROL}
         bench.report.panels[f"{label} of {size_text(size)}"] = bars
-    judge_saves(bench, best)
+    judge_saves(bench.report, best)
 
 
 def busy(bench: Bench) -> None:
     """A save while an earlier one uploads."""
-    size, earlier = bench.scaled(256 * MIB), bench.scaled(GIB)
+    size, earlier = bench.scaled(SAVE_SIZE), bench.scaled(GIB)
     state = make_state(size)
     seconds: dict[str, list[float]] = defaultdict(list)
     server = S3Server(bench.directory / "server")

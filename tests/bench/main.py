@@ -20,6 +20,7 @@ import replicas
 import scale
 import tools
 import transfer
+import unprivileged
 from harness.node import ckptfs
 from harness.system import isolate_environment, scratch_directory
 from method import GIB, Bench, Report
@@ -28,6 +29,7 @@ ROWS = {
     row.__name__: row
     for row in (
         local.saves,
+        unprivileged.run,
         local.busy,
         local.files,
         transfer.mirror,

@@ -8,7 +8,7 @@ import subprocess
 import threading
 import zlib
 from collections import Counter, defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -22,6 +22,7 @@ from harness.workloads import require, run_workload, workload_command
 
 DATA_PATHS = ["passthrough", "ordinary"]
 QUICK_AREAS = {"cli", "posix", "tiers"}
+PRELOADED_FILES = {"test_model.py", "test_frameworks.py", "test_preload.py"}
 NODES = pytest.StashKey[list[Node]]()
 
 
@@ -48,6 +49,11 @@ def pytest_addoption(parser):
         help="run only the main tests that need no server or framework",
     )
     parser.addoption(
+        "--preloaded",
+        action="store_true",
+        help="the preloaded library is in LD_PRELOAD: run the tests of files and of frameworks",
+    )
+    parser.addoption(
         "--cases",
         choices=["all", "one"],
         default="all",
@@ -61,6 +67,14 @@ def one_case_of_each(items):
     for item in items:
         cases[item.nodeid.partition("[")[0]].append(item)
     return [some[zlib.crc32(name.encode()) % len(some)] for name, some in cases.items()]
+
+
+def suits_preloading(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    named = item.config.args != item.config.getini("testpaths")
+    return parameters.get("data_path") != "passthrough" and (
+        named or item.path.parent.name == "posix" or item.path.name in PRELOADED_FILES
+    )
 
 
 def is_quick(item):
@@ -77,6 +91,10 @@ def is_quick(item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("preloaded"):
+        items[:] = filter(suits_preloading, items)
+    else:
+        items[:] = [item for item in items if not item.get_closest_marker("preloaded")]
     if config.getoption("long"):
         items[:] = [item for item in items if item.get_closest_marker("long")]
         for item in items:
@@ -86,14 +104,16 @@ def pytest_collection_modifyitems(config, items):
     else:
         items[:] = [item for item in items if not item.get_closest_marker("only_long")]
         if config.getoption("cases") == "one":
-            items[:] = one_case_of_each(items)
+            always = [item for item in items if item.get_closest_marker("preloaded")]
+            items[:] = always + one_case_of_each([item for item in items if item not in always])
 
 
 def pytest_terminal_summary(terminalreporter):
     reports = terminalreporter.stats.get("", [])
     totals = Counter()
     for report in (report for report in reports if report.when == "teardown"):
-        totals.update(dict(report.user_properties))
+        for name, count in report.user_properties:
+            totals[name] += count
     for name, count in sorted(totals.items()):
         terminalreporter.write_line(f"{name}: {count}")
 
@@ -241,6 +261,15 @@ def data_path(request):
     return wanted
 
 
+def count_loans(request, node):
+    """So that the summary shows the library at work."""
+    with suppress(AssertionError, subprocess.TimeoutExpired):
+        lent = node.status()["preload"] if node.pid else {}
+        for way in ("read", "written"):
+            count = lent.get(f"files_{way}", 0)
+            request.node.user_properties.append((f"lent files {way}", count))
+
+
 @pytest.fixture
 def new_node(request, scratch, archive, data_path):
     """Makes nodes, not yet mounted, on `archive` or on the one given."""
@@ -252,6 +281,8 @@ def new_node(request, scratch, archive, data_path):
 
     def close(node):
         try:
+            if request.config.getoption("preloaded"):
+                count_loans(request, node)
             node.close()
         except BaseException:
             print(node.log()[-8000:])

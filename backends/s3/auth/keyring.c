@@ -23,7 +23,7 @@ int s3_keyring_init(struct s3_keyring *keyring, const struct s3_profile_source *
 {
     *keyring = (struct s3_keyring){.where = where, .asker = *asker, .lifetime = INT64_MAX};
     pthread_mutex_init(&keyring->mutex, NULL);
-    pthread_cond_init(&keyring->renewed, NULL);
+    clock_condition_init(&keyring->renewed);
     g_autoptr(S3Source) source = NULL;
     int rc = s3_source_find(where, asker->region, &source, error);
     if (rc < 0)

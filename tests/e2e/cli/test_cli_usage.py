@@ -8,8 +8,8 @@ import pytest
 from harness.node import ckptfs
 from harness.system import REPOSITORY, free_port
 
-COMMANDS = """mount unmount ls status latest wait mirror fetch evict pin unpin verify rm undelete
-    restore join export finish cost gc lifecycle doctor"""
+COMMANDS = """run mount unmount ls status latest wait mirror fetch evict pin unpin verify rm
+    undelete restore join export finish cost gc lifecycle doctor"""
 
 
 def complaint(result, status=1):
@@ -64,7 +64,7 @@ def test_bad_usage_exits_with_2(words, cause):
 
 
 def test_a_path_outside_any_mount(scratch):
-    for command in [*COMMANDS.partition("join")[0].split()[1:], "finish"]:
+    for command in [*COMMANDS.partition("join")[0].split()[2:], "finish"]:
         assert "is not in a ckptfs mount" in complaint(ckptfs(command, scratch, check=False))
 
 

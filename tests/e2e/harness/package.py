@@ -69,6 +69,8 @@ def do_main_job(node: Node) -> dict[str, Any]:
     assert node.latest("run") == node / "run/checkpoint-2"
     for step, files in saved.items():
         assert read_files(node / f"run/checkpoint-{step}") == files
+    # Asking for the time of birth makes the kernel send a request of another kind.
+    subprocess.run(["stat", node / "run"], check=True, capture_output=True)
     status = node.status()
     node.unmount()
     return status

@@ -18,6 +18,7 @@ MIB = 1 << 20
 REPOSITORY = Path(__file__).resolve().parents[3]
 BUILD_DIR = REPOSITORY / os.environ.get("CKPTFS_BUILD_DIR", "build")
 BINARY = BUILD_DIR / "ckptfs"
+LIBRARY = BUILD_DIR / "libckptfs-preload.so"
 # A build without sanitizers, for the harness's own thousands of queries: it starts much faster.
 QUERY_BINARY = os.environ.get("CKPTFS_QUERY_BINARY")
 

@@ -57,7 +57,7 @@ def test_a_directory_that_only_rank_0_renames_is_not_committed_by_half(new_job):
     eventually(lambda: "rank 1" in awaited(nodes[0]), timeout=60)
     resume, said = rejoin(nodes)
     assert resume == ""
-    assert all("starts from the beginning" in text for text in said)
+    assert all("no whole checkpoint to resume from" in text for text in said)
     assert "step-1.tmp was set aside" in said[1]
     assert nodes[0].archive.names("run") == set()
 

@@ -299,3 +299,19 @@ def test_metadata_too_large_to_parse_still_names_what_is_missing(new_job):
     parts[0][".metadata"] = listed[:3] + padding + listed[3:]
     save_parts(nodes, "step-1", parts)
     await_why(nodes[0], "no node has step-1/__2_0.distcp, which .metadata lists")
+
+
+def test_a_save_that_is_still_settling_is_the_one_to_resume_from(node):
+    node.mount(mirror_every=100, settle=1)
+    save_dcp([node], 1)
+    assert join([node]) == "step-1"
+
+
+@pytest.mark.parametrize("leaving", [0, 1])
+def test_an_unmount_gives_up_a_save_that_wait_found_cut_short(new_job, archive, leaving):
+    nodes = new_job(2, peers=True, mirror_every=100)
+    saved = save_settled(nodes, [1])
+    write_files(nodes[1] / "run/step-2", dcp_parts(2, 2)[1])
+    assert "step-2" in nodes[leaving].do("wait", "run", "--archived", check=False).stderr
+    nodes[leaving].unmount()
+    assert archive.files("run/step-1") == saved[1]

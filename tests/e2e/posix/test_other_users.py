@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from harness.checkpoints import safetensors_bytes, save_trainer, trainer_files, write_files
-from harness.namespaces import in_mount_namespace
+from harness.namespaces import USER, as_ordinary_user
 from harness.node import CRASH_REPORT, SANITIZER_ENV
 from harness.system import BINARY
 
@@ -169,13 +169,6 @@ def test_without_allow_other_nobody_else_gets_in(mount, binary):
         os.getxattr(mount.path, "user.ckptfs.invitation")
 
 
-# In a mount namespace of its own, where the machine's device is hidden and stays as it is.
-PRIVATE_DEVICE = """
-mount -t tmpfs none dev && mknod -m 666 dev/fuse c 10 229 && mount --bind dev/fuse /dev/fuse &&
-    $AS_USER sh -c ': <> /dev/fuse' && test -u "$(command -v fusermount3)" || exit 77
-{setup}
-exec $AS_USER bash -exc "$0"
-"""
 LIFE_WITHOUT_ROOT = """
 start() {
     "$CKPTFS" mount "$PWD/archive" mnt --cache "$1" --settle 0.2 --foreground &
@@ -221,20 +214,15 @@ mount --bind "$(command -v fusermount3)" fusermount3 && mount --bind spy "$(comm
 
 
 def run_without_root(home, binary, script, setup=""):
-    (home / "dev").mkdir(parents=True)
-    give(home, 65534)
-    become = "setpriv --reuid 65534 --regid 65534 --clear-groups"
-    shell = ["sh", "-c", PRIVATE_DEVICE.format(setup=setup), script]
+    home.mkdir(exist_ok=True)
+    give(home, USER)
+    # timeout ends the daemon too, and leaves the trace to be shown.
     result = subprocess.run(
-        # timeout ends the daemon too, and leaves the trace to be shown.
-        [*in_mount_namespace(), "timeout", "--signal", "KILL", "100", *shell],
-        cwd=home,
-        env=os.environ | SANITIZER_ENV | {"AS_USER": become, "CKPTFS": binary, "HOME": str(home)},
+        [*as_ordinary_user(home, setup), "timeout", "-s", "KILL", "100", "bash", "-exc", script],
+        env=os.environ | SANITIZER_ENV | {"CKPTFS": binary},
         capture_output=True,
         text=True,
     )
-    if result.returncode == 77:
-        pytest.skip(f"no FUSE device for users, or no setuid fusermount3: {result.stderr}")
     assert result.returncode == 0 and not CRASH_REPORT.search(result.stderr), result.stderr[-3000:]
 
 
