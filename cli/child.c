@@ -98,7 +98,6 @@ int child_start(char *const *words, char *const *environment, struct error *erro
     sigset_t usual;
     sigprocmask(SIG_BLOCK, &caught, &usual);
     pid_t parent = getpid();
-    adopting = true;
     (void)prctl(PR_SET_CHILD_SUBREAPER, 1);
     pid_t forked = stop_signal ? -EINTR : or_errno(fork());
     if (forked == 0)

@@ -30,7 +30,7 @@ static uint64_t sum_bytes(const json_t *items, bool purged)
     size_t index;
     json_t *item;
     json_array_foreach (items, index, item)
-        if (json_is_true(json_object_get(item, "purge")) == purged)
+        if (field_flag(item, "purge") == purged)
             bytes += (uint64_t)field_number(item, "bytes");
     return bytes;
 }
@@ -44,7 +44,7 @@ static void print_items(const struct gc *gc)
     size_t index;
     json_t *item;
     json_array_foreach (gc->items, index, item) {
-        bool purge = json_is_true(json_object_get(item, "purge"));
+        bool purge = field_flag(item, "purge");
         purged += purge;
         g_autofree char *size = field_size(item, "bytes");
         const char *verb = gc->apply ? "purged" : "purge";

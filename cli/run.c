@@ -106,9 +106,9 @@ static int join_and_start(struct runner *runner, struct error *error)
     int rc = client_receive(&runner->client, runner->task, CONTROL_NO_TIMEOUT, &joined, error);
     if (rc < 0)
         return rc;
-    bool may_start_afresh = runner->arguments->allow_fresh_start ||
-                            json_is_true(json_object_get(runner->job, "allow_fresh_start"));
-    if (json_is_true(json_object_get(joined, "lost")) && !may_start_afresh)
+    bool may_start_afresh =
+        runner->arguments->allow_fresh_start || field_flag(runner->job, "allow_fresh_start");
+    if (field_flag(joined, "lost") && !may_start_afresh)
         return error_set(error, -ENOENT,
                          "%s has been saved to before, but has no whole checkpoint; to start from "
                          "the beginning, add --allow-fresh-start",
@@ -171,10 +171,9 @@ static enum ended await_other_nodes(struct runner *runner)
     return rc == 0 || rc == -ETIMEDOUT ? JOB_ENDED : NODE_ENDED;
 }
 
-static bool is_transient(const struct runner *runner)
+static bool may_unmount(const struct runner *runner)
 {
-    return runner->mount.mounted ||
-           json_is_true(json_object_get(json_object_get(runner->status, "tasks"), "transient"));
+    return !runner->enclosed && run_mount_is_transient(&runner->mount, runner->status);
 }
 
 static int finish(struct runner *runner, struct error *error)
@@ -185,9 +184,9 @@ static int finish(struct runner *runner, struct error *error)
         (void)client_receive(&runner->client, runner->task, CONTROL_NO_TIMEOUT, &reply, error);
     if (runner->enclosed)
         return 0;
-    enum ended ended = !json_is_true(json_object_get(reply, "last")) ? TASK_ENDED
-                       : field_number(runner->job, "nodes") > 1      ? await_other_nodes(runner)
-                                                                     : JOB_ENDED;
+    enum ended ended = !field_flag(reply, "last")               ? TASK_ENDED
+                       : field_number(runner->job, "nodes") > 1 ? await_other_nodes(runner)
+                                                                : JOB_ENDED;
     json_auto_t *left = NULL;
     runner->client.quiet = false;
     int rc = archive(runner, ended, &left, error);
@@ -201,9 +200,7 @@ static int finish(struct runner *runner, struct error *error)
 static int leave(struct runner *runner, struct error *error)
 {
     scope_close(&runner->task);
-    int rc = is_transient(runner) && !runner->enclosed
-                 ? run_mount_close(&runner->mount, runner->timeout, error)
-                 : 0;
+    int rc = may_unmount(runner) ? run_mount_close(&runner->mount, runner->timeout, error) : 0;
     if (rc == UNMOUNT_IN_USE)
         print_warning("%s", error->message);
     return rc == UNMOUNT_IN_USE ? 0 : rc;
@@ -235,7 +232,7 @@ static int run_run(struct invocation *invocation, struct error *error)
         .task = -1,
     };
     if (describe_job(&runner, error) < 0 ||
-        run_mount_locate(&runner.mount, invocation, runner.run, error) != EXIT_DONE)
+        run_mount_locate(&runner.mount, invocation, runner.run, error) < 0)
         return EXIT_USAGE;
     if (start(&runner, error) < 0) {
         struct error later;
@@ -246,8 +243,7 @@ static int run_run(struct invocation *invocation, struct error *error)
     await_command(&runner);
     /* After a failure the mount stays, so that its daemon goes on trying. */
     int rc = finish(&runner, error);
-    bool left_running = child_release_orphans() && is_transient(&runner) && !runner.enclosed;
-    if (rc == 0 && left_running)
+    if (rc == 0 && may_unmount(&runner) && child_release_orphans())
         print_warning("the command left processes running, so %s stays mounted",
                       runner.mount.mountpoint);
     else if (rc == 0)

@@ -28,29 +28,26 @@ int run_mount_locate(struct run_mount *mount, const struct invocation *invocatio
 {
     struct arguments *arguments = invocation->arguments;
     struct cache_config *cache = &arguments->mount.cache;
-    if (mount_config_load(arguments, invocation->line.given, error) < 0 ||
-        (arguments->archive && store_options_locate(&cache->store, arguments->archive, error) < 0))
-        return EXIT_USAGE;
-    g_autoptr(mount_entry) found = mounts_find(run);
+    int rc = mount_config_load(arguments, invocation->line.given, error);
     const char *archive = arguments->archive;
-    if (archive && !strchr(archive, '/') && !g_file_test(archive, G_FILE_TEST_IS_DIR)) {
-        error_set(error, -EINVAL,
-                  "for a bucket write --archive s3://%s, and for a new directory ./%s", archive,
-                  archive);
-        return EXIT_USAGE;
-    }
+    if (rc < 0 || (archive && (rc = store_options_locate(&cache->store, archive, error)) < 0))
+        return rc;
+    if (archive && !strchr(archive, '/') && !g_file_test(archive, G_FILE_TEST_IS_DIR))
+        return error_set(error, -EINVAL,
+                         "for a bucket write --archive s3://%s, and for a new directory ./%s",
+                         archive, archive);
+    g_autoptr(mount_entry) found = mounts_find(run);
     mount->mountpoint = cache->mountpoint ? mounts_resolve(cache->mountpoint)
                         : found           ? g_strdup(found->mountpoint)
                                           : NULL;
-    if (!mount->mountpoint || (!found && !arguments->archive))
-        error_set(error, -ENODEV,
-                  "%s is not in a ckptfs mount; to mount one, give --archive and --mountpoint",
-                  run);
-    else if (!mounts_below(run, mount->mountpoint))
-        error_set(error, -EINVAL, "%s is not inside the mountpoint %s", run, mount->mountpoint);
-    else
-        return EXIT_DONE;
-    return EXIT_USAGE;
+    if (!mount->mountpoint || (!found && !archive))
+        return error_set(
+            error, -ENODEV,
+            "%s is not in a ckptfs mount; to mount one, give --archive and --mountpoint", run);
+    if (!mounts_below(run, mount->mountpoint))
+        return error_set(error, -EINVAL, "%s is not inside the mountpoint %s", run,
+                         mount->mountpoint);
+    return 0;
 }
 
 /* The lock is the name of a socket, which ends with its holder. A lock file could be on a
@@ -154,6 +151,11 @@ int run_mount_check(const struct invocation *invocation, const json_t *status, s
     return 0;
 }
 
+bool run_mount_is_transient(const struct run_mount *mount, const json_t *status)
+{
+    return mount->mounted || field_flag(json_object_get(status, "tasks"), "transient");
+}
+
 int run_mount_close(struct run_mount *mount, int64_t timeout, struct error *error)
 {
     int rc = mount->turn < 0 ? take_turn(mount, child_was_abandoned, error) : 0;
@@ -166,9 +168,8 @@ int run_mount_close(struct run_mount *mount, int64_t timeout, struct error *erro
     json_auto_t *status = NULL;
     if ((rc = client_call(&root, "status", CONTROL_NO_TIMEOUT, &status, error)) < 0)
         return rc;
-    const json_t *tasks = json_object_get(status, "tasks");
-    if (field_number(tasks, "count") > 0 ||
-        !(mount->mounted || json_is_true(json_object_get(tasks, "transient"))))
+    if (field_number(json_object_get(status, "tasks"), "count") > 0 ||
+        !run_mount_is_transient(mount, status))
         return 0;
     root.interrupted = child_was_abandoned;
     return unmount(&root, timeout, error);

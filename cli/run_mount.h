@@ -10,7 +10,7 @@ struct run_mount {
     bool mounted;
 };
 
-/* Finds the mountpoint from the flags, the config file or `run`. Returns an exit status. */
+/* Finds the mountpoint from the flags, the config file or `run`. A failure is a usage error. */
 int run_mount_locate(struct run_mount *mount, const struct invocation *invocation, const char *run,
                      struct error *error);
 /* Takes the turn, and mounts unless a live mount is there. */
@@ -18,6 +18,8 @@ int run_mount_open(struct run_mount *mount, const struct invocation *invocation,
                    struct error *error);
 /* Fails if `status` shows another archive than the one that was asked for. */
 int run_mount_check(const struct invocation *invocation, const json_t *status, struct error *error);
+/* Whether this task or another made the mount that `status` describes. */
+bool run_mount_is_transient(const struct run_mount *mount, const json_t *status);
 /* Call once this task has hung up. Unmounts if the mount is transient and has no task left. */
 int run_mount_close(struct run_mount *mount, int64_t timeout, struct error *error);
 void run_mount_clear(struct run_mount *mount);

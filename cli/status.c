@@ -18,8 +18,8 @@ struct status_arguments {
 static void add_mount(struct table *table, const json_t *status)
 {
     ADD_LINE(table, "mountpoint", "%s (%snode %s, daemon %lld)", field_text(status, "mountpoint"),
-             json_is_true(json_object_get(status, "read_only")) ? "read-only, " : "",
-             field_text(status, "node"), field_number(status, "pid"));
+             field_flag(status, "read_only") ? "read-only, " : "", field_text(status, "node"),
+             field_number(status, "pid"));
     ADD_LINE(table, "archive", "%s", field_text(status, "archive"));
     ADD_LINE(table, "cache", "%s", field_text(status, "cache"));
     ADD_LINE(table, "data path", "%s: %s", field_text(status, "data_path"),
@@ -31,8 +31,7 @@ static void add_mount(struct table *table, const json_t *status)
     const json_t *tasks = json_object_get(status, "tasks");
     if (field_number(tasks, "count") > 0)
         ADD_LINE(table, "ckptfs run", "%lld running%s", field_number(tasks, "count"),
-                 json_is_true(json_object_get(tasks, "transient")) ? "; the last will unmount"
-                                                                   : "");
+                 field_flag(tasks, "transient") ? "; the last will unmount" : "");
     ADD_LINE(table, "policy", "keep %lld, mirror every %lld", field_number(status, "keep"),
              field_number(status, "mirror_every"));
 }
@@ -131,8 +130,7 @@ static void add_replicas(struct table *table, const json_t *saves)
     for (size_t i = 0; i < json_array_size(saves); i++) {
         const json_t *save = json_array_get(saves, i);
         ADD_LINE(table, "replicas", "%s: %s", field_text(save, "path"),
-                 json_is_true(json_object_get(save, "safe")) ? "complete"
-                                                             : field_text(save, "why"));
+                 field_flag(save, "safe") ? "complete" : field_text(save, "why"));
     }
 }
 
@@ -157,7 +155,7 @@ static void add_jobs(struct table *table, const json_t *jobs)
                  field_text(job, "run"), field_number(job, "rank"), field_number(job, "nodes"));
         const json_t *peers = json_object_get(job, "peers");
         const char *trouble = field_text(peers, "trouble");
-        if (json_is_true(json_object_get(job, "reads_only")))
+        if (field_flag(job, "reads_only"))
             ADD_LINE(table, "peers", "listening on %s; they share their downloads",
                      field_text(peers, "address"));
         else if (json_is_object(peers))
@@ -168,8 +166,7 @@ static void add_jobs(struct table *table, const json_t *jobs)
         for (size_t j = 0; j < json_array_size(waiting); j++) {
             const json_t *save = json_array_get(waiting, j);
             ADD_LINE(table, "uncommitted", "%s: %s%s", field_text(save, "path"),
-                     field_text(save, "why"),
-                     json_is_true(json_object_get(save, "stalled")) ? " (stalled)" : "");
+                     field_text(save, "why"), field_flag(save, "stalled") ? " (stalled)" : "");
         }
     }
 }

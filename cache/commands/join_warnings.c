@@ -41,9 +41,10 @@ bool join_warn(struct command *command, const struct roll_call *roll_call,
     unsigned flaws =
         leader && leader->board ? warn_of_lost_saves(command, leader->board, carried) : 0;
     flaws += latest_explain(command, run, roll_call->resume, carried);
-    if (flaws > 0 && !roll_call->resume)
+    bool lost = flaws > 0 && !roll_call->resume;
+    if (lost)
         command_warn(command, run,
                      "/%s has been saved to before, but has no whole checkpoint to resume from",
                      run);
-    return flaws > 0 && !roll_call->resume;
+    return lost;
 }
