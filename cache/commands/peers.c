@@ -1,6 +1,8 @@
-/* Which nodes of a job still have a command of `ckptfs run` running. */
+/* Questions about a job's peers: which can be reached, and which still run a command of `ckptfs
+ * run`. */
 #include "cache/commands/command.h"
 #include "cache/peers/contact.h"
+#include "cache/peers/service.h"
 
 #define POLL (50 * MILLISECOND)
 
@@ -28,5 +30,13 @@ int cache_await_commands(struct cache *cache, const char *path, const struct cac
             clock_sleep(POLL);
         }
     }
+    return 0;
+}
+
+int cache_probe_peers(struct cache *cache, const char *path,
+                      const struct cache_watch *watch G_GNUC_UNUSED, json_t **result,
+                      struct error *error G_GNUC_UNUSED)
+{
+    *result = service_probe(cache, path);
     return 0;
 }
