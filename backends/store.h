@@ -26,6 +26,7 @@
 #include <stdint.h>
 
 #include "backends/store_class.h"
+#include "backends/store_quirks.h"
 #include "base/error.h"
 
 #define STORE_COLD (-ENOMEDIUM)
@@ -43,9 +44,10 @@ enum store_encryption {
 
 struct store_config {
     const char *location; /* s3://bucket/prefix, or an absolute directory */
-    const char *endpoint; /* these three may be NULL: the AWS variables and files then apply */
+    const char *endpoint; /* these four may be NULL: the variables and files then apply */
     const char *region;
     const char *profile;
+    const char *addressing;
     int64_t timeout;
     uint64_t max_bandwidth; /* bytes a second over all uploads; 0 for no limit */
     char **tags;            /* "KEY=VALUE" for every object, NULL-terminated; may be NULL */
@@ -62,8 +64,9 @@ struct store_object {
     /* Only AWS puts these in its listings, and there it leaves out that Intelligent-Tiering has
      * made an object cold. Head always knows. */
     enum store_restore restore;
-    bool cold;  /* cannot be read or copied until it is restored */
-    char *note; /* from head only: what the object was written with, or NULL */
+    bool cold;     /* cannot be read or copied until it is restored */
+    char *note;    /* from head only: what the object was written with, or NULL */
+    char *version; /* from head only: its id in a versioned bucket, or NULL */
 };
 
 static inline void store_object_clear(struct store_object *object)
@@ -71,6 +74,7 @@ static inline void store_object_clear(struct store_object *object)
     g_free(object->key);
     g_free(object->etag);
     g_free(object->note);
+    g_free(object->version);
     *object = (struct store_object){0};
 }
 
@@ -196,6 +200,13 @@ struct store_ops {
 
     /* The optional operations, which are NULL in a directory. */
 
+    /* Learns the store's quirks, by writing `key` and deleting it. Unless `thorough`, only those
+     * that must be known before the first write. */
+    int (*probe)(struct store *store, const char *key, bool thorough, struct error *error);
+    /* Deletes one version for good, if the store allows that. Remove the key first, or an older
+     * version would take its place. */
+    int (*remove_version)(struct store *store, const char *key, const char *version,
+                          struct error *error);
     /* Visits the versions that a versioned bucket keeps of replaced and deleted objects. */
     int (*scan_old_versions)(struct store *store, store_visitor *visit, void *context,
                              struct error *error);
@@ -230,8 +241,13 @@ struct store {
     _Atomic uint64_t bytes_received;
     _Atomic uint64_t requests;
     _Atomic uint64_t retries;
+    _Atomic int64_t
+        throttled_at; /* when the server last asked for fewer, on the steady clock; or 0 */
+
+    atomic_uint quirks; /* a bit for each enum store_quirk */
 
     /* Set, if at all, before the first call. */
+    bool quiet; /* quirks are not logged */
     store_fault_observer *on_fault;
     void *on_fault_context;
 };
@@ -239,6 +255,9 @@ struct store {
 /* Reads settings and keys, but makes no request and starts no thread or program. A directory is
  * created if its parent exists. Release with `ops->close`. */
 int store_open(const struct store_config *config, struct store **store, struct error *error);
+
+/* Whether every store takes `tag`, a KEY=VALUE, after the tags in `earlier`, which may be NULL. */
+int store_check_tag(const char *tag, char *const *earlier, struct error *error);
 
 /* An array that owns `struct store_object` items. */
 GPtrArray *store_object_array_new(void);

@@ -26,7 +26,7 @@ enum store_restore {
 enum store_tier {
     STORE_TIER_STANDARD,
     STORE_TIER_BULK,
-    STORE_TIER_EXPEDITED, /* STORE_GLACIER only */
+    STORE_TIER_EXPEDITED, /* not from Deep Archive, nor Intelligent-Tiering's deep tier */
     STORE_TIER_COUNT,
 };
 

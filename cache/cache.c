@@ -83,6 +83,7 @@ static struct cache *cache_new(const struct cache_config *config)
         .dropped = dropped_new(),
         .links = by_name(NULL, link_free),
         .pending_links = g_ptr_array_new_with_free_func((GDestroyNotify)link_free),
+        .logged = by_name(g_free, NULL),
         .memberships = g_ptr_array_new(),
     };
     pthread_mutex_init(&cache->flush_lock, NULL);
@@ -105,9 +106,10 @@ static void cache_free(struct cache *cache)
     cold_table_free(cache->cold);
     g_queue_clear_full(&cache->fill_queue, g_free);
     g_queue_clear_full(&cache->refresh_queue, g_free);
-    GHashTable *tables[] = {
-        cache->members, cache->dirty, cache->units_to_schedule, cache->unsaved, cache->contents,
-        cache->series,  cache->units, cache->changed,           cache->folders, cache->links};
+    GHashTable *tables[] = {cache->members, cache->dirty,    cache->units_to_schedule,
+                            cache->unsaved, cache->contents, cache->series,
+                            cache->units,   cache->changed,  cache->folders,
+                            cache->links,   cache->logged};
     for (size_t i = 0; i < G_N_ELEMENTS(tables); i++)
         g_hash_table_unref(tables[i]);
     g_ptr_array_unref(cache->pending_links);

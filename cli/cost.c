@@ -57,6 +57,8 @@ static const struct option_spec options[] = {
     {"keep", "N", option_count, COST(plan.keep), "3", "as for mount", false},
     {"mirror-every", "N", option_count, COST(plan.mirror_every), "1", "as for mount", false},
     {"trash", "TIME", option_duration, COST(plan.trash), "1d", "as for mount", false},
+    {"versions-after", "TIME", option_duration, COST(plan.versions), NULL,
+     "how long a versioned bucket keeps what is deleted, such as 7d", false},
     {"runs", "N", option_count, COST(plan.runs), "1", "how many such runs", false},
     {0},
 };

@@ -94,10 +94,14 @@ void cost_print_estimate(const json_t *estimate)
         {"archive at its peak, with trash", "peak_bytes", add_size},
         {"archive at the end", "archived_bytes", add_size},
         {"storage while training, in all", "training_dollars", add_dollars},
+        {"  more for old versions", "version_dollars", add_dollars},
+        {"  more for minimum durations", "early_deletion_dollars", add_dollars},
         {"requests, in all", "request_dollars", add_dollars},
         {"a month afterwards, in Standard", "standard_dollars", add_dollars},
         {"  in Glacier Instant Retrieval", "instant_dollars", add_dollars},
+        {"    for its minimum duration", "instant_minimum_dollars", add_dollars},
         {"  in Deep Archive", "deep_dollars", add_dollars},
+        {"    for its minimum duration", "deep_minimum_dollars", add_dollars},
         {"  after finish, as 16-bit weights", "finished_dollars", add_dollars},
     };
     const json_t *ends[] = {json_object_get(estimate, "low"), json_object_get(estimate, "high")};

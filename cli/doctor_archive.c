@@ -1,6 +1,7 @@
 /* Checks that an archive supports a mount, by trying each kind of request. */
 #include "admin/lifecycle/apply.h"
 #include "backends/archive/archive.h"
+#include "backends/archive/trial.h"
 #include "base/clock.h"
 #include "base/crc32c.h"
 #include "base/path.h"
@@ -75,28 +76,56 @@ static int try_delete(struct trial *trial, struct error *error)
     return rc < 0 ? rc : trial->store->ops->remove(trial->store, trial->other_key, NULL, error);
 }
 
-static void check_conditions(const struct trial *trial)
+static const struct {
+    const char *topic;
+    const char *usual; /* NULL for nothing to say */
+    const char *remedy;
+} topics[] = {
+    {"conditional writes", "a write whose condition is false is refused",
+     "let only one node write to it, without `join`, or use a store that has them; Ceph 16 has "
+     "them only on buckets that are not versioned"},
+    {"copies", "the server makes them", "give each save a name of its own, and rename few"},
+    {"tags", "objects keep them",
+     "set lifecycle rules by size, with `ckptfs lifecycle --include-foreign`"},
+    {"checksums", "the server checks each upload", NULL},
+    {"billing", NULL, "give each save a name of its own"},
+    {"listings", NULL, NULL},
+};
+
+static void report_quirks(json_t *findings, const struct store *store)
 {
-    const struct store_write conditions[] = {{.if_absent = true},
-                                             {.if_match = "00000000000000000000000000000000"}};
-    struct error error = {"the store wrote although the condition was false"};
-    int rc = -ESTALE;
-    for (size_t i = 0; rc == -ESTALE && i < G_N_ELEMENTS(conditions); i++) {
-        g_autofree char *etag = NULL;
-        struct error cause;
-        rc = trial->store->ops->put(trial->store, trial->key, &trial->body, &conditions[i], &etag,
-                                    &cause);
-        if (rc < 0 && rc != -ESTALE)
-            error = cause;
+    /* A directory has no quirks, and the other topics are about servers. */
+    for (size_t i = 0; i < (store->ops->probe ? G_N_ELEMENTS(topics) : 1); i++) {
+        g_autoptr(GString) effects = g_string_new("");
+        bool warns = false;
+        for (enum store_quirk quirk = 0; quirk < QUIRK_COUNT; quirk++)
+            if (store_has(store, quirk) && g_str_equal(quirk_texts[quirk].topic, topics[i].topic)) {
+                g_string_append_printf(effects, "%s %s", effects->len ? "; it" : "the store",
+                                       quirk_texts[quirk].effect);
+                warns |= quirk_texts[quirk].warns;
+            }
+        if (effects->len || topics[i].usual)
+            doctor_find(findings, topics[i].topic, warns ? FINDING_WARNING : FINDING_OK,
+                        warns ? topics[i].remedy : NULL, "%s",
+                        effects->len ? effects->str : topics[i].usual);
     }
-    if (rc == -ESTALE)
-        doctor_find(trial->findings, "conditional writes", FINDING_OK, NULL,
-                    "a write whose condition is false is refused");
-    else
-        doctor_find(trial->findings, "conditional writes",
-                    rc == 0 ? FINDING_WARNING : FINDING_FAILED,
-                    "let only one node write to it, without `join`, or use a store that has them",
+}
+
+static void check_saving(json_t *findings, struct store *store)
+{
+    struct error error;
+    struct token prober = token_new();
+    int probed = archive_probe(store, &prober, true, &error);
+    if ((probed ?: archive_try(store, &error)) < 0)
+        doctor_find(findings, "checkpoint", FINDING_FAILED,
+                    "keep no archive here until this passes; the manual's page on stores has the "
+                    "settings for each provider",
                     "%s", error.message);
+    else
+        doctor_find(findings, "checkpoint", FINDING_OK, NULL,
+                    "a small one was committed, overwritten, renamed, read and removed");
+    if (probed == 0)
+        report_quirks(findings, store);
 }
 
 static void check_clock(const struct trial *trial)
@@ -116,16 +145,19 @@ static bool try_step(struct trial *trial, const char *verb,
     struct error error;
     int rc = step(trial, &error);
     if (rc < 0)
-        doctor_find(trial->findings, "permissions", FINDING_FAILED, GRANT, "cannot %s: %s", verb,
-                    error.message);
+        doctor_find(trial->findings, "permissions", FINDING_FAILED,
+                    rc == -ESTALE ? "the store answers HTTP 412 to a request with no condition; "
+                                    "check any proxy in front of it"
+                                  : GRANT,
+                    "cannot %s: %s", verb, error.message);
     return rc == 0;
 }
 
-static void check_writing(json_t *findings, struct store *store)
+static bool check_writing(json_t *findings, struct store *store)
 {
     static const char text[] = "A trial by `ckptfs doctor`, which may be deleted.\n";
     struct token name = token_new();
-    g_autofree char *key = path_join(ARCHIVE_OWN "/doctor", name.text);
+    g_autofree char *key = path_join(TRIAL_FOLDER, name.text);
     g_autofree char *other_key = g_strconcat(key, "-copy", NULL);
     struct trial trial = {.findings = findings,
                           .store = store,
@@ -140,13 +172,14 @@ static void check_writing(json_t *findings, struct store *store)
         permitted &= try_step(&trial, "read", try_read);
         permitted &= try_step(&trial, "copy", try_copy);
         permitted &= try_step(&trial, "upload in parts", try_multipart);
-        check_conditions(&trial);
         check_clock(&trial);
     }
-    if (trial.etag && try_step(&trial, "delete", try_delete) && permitted)
+    permitted &= trial.etag && try_step(&trial, "delete", try_delete);
+    if (permitted)
         doctor_find(findings, "permissions", FINDING_OK, NULL,
                     "list, write, read, copy, upload in parts and delete");
     g_free(trial.etag);
+    return permitted;
 }
 
 static void check_rules(json_t *findings, struct store *store)
@@ -168,6 +201,10 @@ static void check_rules(json_t *findings, struct store *store)
         doctor_find(findings, "versioning", FINDING_WARNING,
                     "run `ckptfs lifecycle ARCHIVE --apply`",
                     "old versions never expire, so whatever is deleted is still billed");
+    else if (versioned && !rules.expires_records)
+        doctor_find(findings, "versioning", FINDING_WARNING,
+                    "run `ckptfs lifecycle ARCHIVE --apply`",
+                    "old versions of the records never expire, and slow down listings");
     else
         doctor_find(findings, "versioning", FINDING_OK, NULL,
                     versioned ? "old versions expire" : "it is off");
@@ -182,7 +219,8 @@ static void check_rules(json_t *findings, struct store *store)
 void doctor_check_archive(json_t *findings, struct store *store, bool read_only)
 {
     struct error error;
-    int rc = archive_prepare(store, &(struct preparation){.read_only = true}, &error);
+    store->quiet = true;
+    int rc = archive_prepare(store, &(struct preparation){0}, &error);
     if (rc < 0) {
         doctor_find(
             findings, rc == -EACCES ? "credentials" : "archive", FINDING_FAILED,
@@ -196,8 +234,8 @@ void doctor_check_archive(json_t *findings, struct store *store, bool read_only)
     if (read_only)
         doctor_find(findings, "permissions", FINDING_SKIPPED, NULL,
                     "nothing is written with --read-only");
-    else
-        check_writing(findings, store);
+    else if (check_writing(findings, store))
+        check_saving(findings, store);
     if (store->ops->get_versioning)
         check_rules(findings, store);
 }

@@ -96,9 +96,15 @@ static int run_lifecycle(struct invocation *invocation, struct error *error)
         (void)fputs(resource, stdout);
         return EXIT_DONE;
     }
+    if (store_open(target.config, &target.store, error) < 0)
+        return EXIT_FAILED;
     print_rules(&schedule);
-    return exit_status(store_open(target.config, &target.store, error)
-                           ?: visit_bucket(target.store, &schedule, arguments->apply, error));
+    int rc = visit_bucket(target.store, &schedule, arguments->apply, error);
+    if (rc == 0 && target.store->endpoint &&
+        (arguments->actions.instant || arguments->actions.deep))
+        print_warning("a store other than AWS may accept a storage class that it lacks, and then "
+                      "move nothing; `ckptfs cost` shows the classes in use");
+    return exit_status(rc);
 }
 
 #define LIFECYCLE(field) offsetof(struct lifecycle_arguments, field)
@@ -115,7 +121,7 @@ static const struct option_spec options[] = {
     {"expire-after", "DAYS", option_age, LIFECYCLE(actions.expire), "never",
      "delete checkpoints that are not pinned, for good", false},
     {"versions-after", "DAYS", option_age, LIFECYCLE(actions.versions), "7d",
-     "delete old versions of data", false},
+     "delete old versions, and then their delete markers", false},
     {"uploads-after", "DAYS", option_age, LIFECYCLE(actions.uploads), "7d",
      "abort unfinished uploads, whoever began them", false},
     {"include-foreign", NULL, option_flag, LIFECYCLE(include_foreign), NULL,
@@ -128,9 +134,10 @@ const struct command command_lifecycle = {
     .name = "lifecycle",
     .operands = {"ARCHIVE"},
     .summary = "have S3 move old data to cheaper storage",
-    .description = "Prints or applies lifecycle rules for ARCHIVE, or for a path in a mount. They "
-                   "cover data,\n"
-                   "never records. DAYS is such as 30d or 1y, or 'never' to leave that action out.",
+    .description =
+        "Prints or applies lifecycle rules for ARCHIVE, or for a path in a mount. They "
+        "spare the\n"
+        "current records. DAYS is such as 30d or 1y, or 'never' to leave that action out.",
     .options = options,
     .arguments_size = sizeof(struct lifecycle_arguments),
     .run = run_lifecycle,

@@ -35,14 +35,13 @@ static int option_pattern(const char *text, void *field, struct error *error)
 
 static int option_tag(const char *text, void *field, struct error *error)
 {
-    if (*text == '=' || !strchr(text, '='))
-        return error_set(error, -EINVAL, "'%s' is not KEY=VALUE", text);
+    int rc = store_check_tag(text, *(char ***)field, error);
+    if (rc < 0)
+        return rc;
     g_autofree char *key = g_strndup(text, strcspn(text, "="));
     if (g_str_equal(key, TAG_ROLE))
         return error_set(error, -EINVAL, "the key '" TAG_ROLE "' is ckptfs's own");
-    if (tags_find(*(char ***)field, key))
-        return error_set(error, -EINVAL, "'%s' is given twice", key);
-    int rc = option_list(text, field, error);
+    rc = option_list(text, field, error);
     char **tags = *(char ***)field;
     unsigned replaced =
         (tags_find(tags, TAG_EXPERIMENT) != NULL) + (tags_find(tags, TAG_OWNER) != NULL);

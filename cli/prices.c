@@ -64,6 +64,7 @@ static const struct option_spec keys[] = {
     CLASS_KEYS("glacier", STORE_GLACIER),
     CLASS_KEYS("deep-archive", STORE_DEEP_ARCHIVE),
     CLASS_KEYS("other", STORE_OTHER_CLASS),
+    TIER_KEYS("intelligent-tiering-expedited", STORE_INTELLIGENT_TIERING, STORE_TIER_EXPEDITED),
     KEY("glacier-restore", option_price, classes[STORE_GLACIER].restore[0]),
     TIER_KEYS("glacier-bulk", STORE_GLACIER, STORE_TIER_BULK),
     TIER_KEYS("glacier-expedited", STORE_GLACIER, STORE_TIER_EXPEDITED),

@@ -13,6 +13,13 @@ int option_patience(const char *text, void *field, struct error *error)
     return rc;
 }
 
+int option_addressing(const char *text, void *field, struct error *error)
+{
+    return g_regex_match_simple("^(auto|path|virtual)$", text, G_REGEX_CASELESS | G_REGEX_RAW, 0)
+               ? option_text(text, field, error)
+               : error_set(error, -EINVAL, "'%s' is not auto, path or virtual", text);
+}
+
 int store_options_locate(struct store_config *store, const char *archive, struct error *error)
 {
     static const char scheme[] = "s3://";

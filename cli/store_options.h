@@ -4,7 +4,8 @@
 
 #include "cli/command.h"
 
-option_parser option_patience; /* int64_t, more than 0 */
+option_parser option_patience;   /* int64_t, more than 0 */
+option_parser option_addressing; /* as option_text */
 
 #define STORE_ARGUMENT(field) ARGUMENT(mount.cache.store.field)
 
@@ -16,6 +17,8 @@ option_parser option_patience; /* int64_t, more than 0 */
      "the bucket's region", false},                                               \
     {"profile", "NAME", option_text, STORE_ARGUMENT(profile), NULL,               \
      "a profile in the AWS config and credentials files", false},                 \
+    {"addressing-style", "STYLE", option_addressing, STORE_ARGUMENT(addressing),  \
+     NULL, "auto, path, or virtual for the bucket in the host name", false},      \
     {"archive-timeout", "TIME", option_patience, STORE_ARGUMENT(timeout), "60",   \
      "how long a call waits for a failing archive", false}
 /* clang-format on */

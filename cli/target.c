@@ -31,6 +31,7 @@ static int ask_mount(struct client *client, struct store_config *config, struct 
     adopt(&config->endpoint, status, "endpoint");
     adopt(&config->region, status, "region");
     adopt(&config->profile, status, "profile");
+    adopt(&config->addressing, status, "addressing_style");
     return 0;
 }
 

@@ -1,5 +1,6 @@
 #include "job/leader.h"
 
+#include "base/path.h"
 #include "base/scope.h"
 #include "base/text.h"
 #include "job/round_decide.h"
@@ -186,14 +187,15 @@ static int hear_round_request(struct leader *leader, json_t *json, int64_t now, 
     return rc;
 }
 
-static int hear(struct leader *leader, const struct store_object *object, int64_t now,
-                struct error *error)
+/* `equal` holds the objects of one request, by any number of nodes. */
+static int hear(struct leader *leader, const GPtrArray *equal, int64_t now, struct error *error)
 {
+    const struct store_object *object = equal->pdata[0];
     json_auto_t *ask = NULL;
     int rc = message_read(leader->store, object->key, &ask, NULL, error);
     if (rc < 0 && rc != -EBADMSG)
         return rc == -ENOENT ? 0 : rc;
-    rc = leader->store->ops->remove(leader->store, object->key, NULL, error);
+    rc = message_remove_all(leader->store, equal, error);
     if (rc < 0 ||
         g_strcmp0(json_string_value(json_object_get(ask, "job")), leader->board->job.text) != 0)
         return rc;
@@ -203,6 +205,24 @@ static int hear(struct leader *leader, const struct store_object *object, int64_
         leader->requests[index] = now;
     leader->news |= index >= 0;
     return hear_round_request(leader, json_object_get(ask, "save"), now, error);
+}
+
+static int hear_all(struct leader *leader, const GPtrArray *listed, int64_t now,
+                    struct error *error)
+{
+    int rc = 0;
+    for (guint i = 0; rc == 0 && i < listed->len;) {
+        const char *key = ((struct store_object *)listed->pdata[i])->key;
+        g_autofree char *stem =
+            g_strndup(key, (gsize)(path_name(key) - key) + strcspn(path_name(key), ".") + 1);
+        g_autoptr(GPtrArray) equal = g_ptr_array_new();
+        do
+            g_ptr_array_add(equal, listed->pdata[i++]);
+        while (i < listed->len &&
+               g_str_has_prefix(((struct store_object *)listed->pdata[i])->key, stem));
+        rc = g_str_has_suffix(key, ".ask") ? hear(leader, equal, now, error) : 0;
+    }
+    return rc;
 }
 
 static int check_board(struct leader *leader, const GPtrArray *listed, struct error *error)
@@ -298,9 +318,8 @@ int leader_step(struct leader *leader, int64_t now, struct error *error)
         if (rc == 0)
             g_ptr_array_remove_index(leader->reports, 0);
     }
-    FOR_EACH (struct store_object, object, listed)
-        if (rc == 0 && !leader->present && g_str_has_suffix(object->key, ".ask"))
-            rc = hear(leader, object, now, error);
+    if (rc == 0 && !leader->present)
+        rc = hear_all(leader, listed, now, error);
     if (rc < 0)
         return rc;
 

@@ -89,11 +89,14 @@ int member_answer(struct member *member, const struct notice *notice, enum part_
     return rc;
 }
 
-/* The key depends only on the topic, so equal requests from many nodes make one object. */
+/* Some stores allow each key one write a second, so each node has keys of its own. Equal requests
+ * have the same name up to the first dot, so that the leader need read only one. */
 static int ask(struct member *member, const char *topic, json_t *message, struct error *error)
 {
     g_autofree char *folder = message_run_folder(member->run);
-    g_autofree char *key = record_hashed_key(folder, topic, ".ask");
+    g_autofree char *subject = g_strconcat(member->job.text, topic, NULL);
+    g_autofree char *ending = g_strdup_printf(".%u.ask", member->rank);
+    g_autofree char *key = record_hashed_key(folder, subject, ending);
     json_object_set_new(message, "job", json_string(member->job.text));
     member->sent++;
     return message_write(member->store, key, message, error);

@@ -97,9 +97,14 @@ int part_withdraw(struct store *store, const char *directory, const char *name,
     /* Uploads may have finished after the leader deleted the part's record, so list the files again
      * for deletion. The empty ETag protects other rounds' uploads to the same keys. */
     struct manifest *own = own_files(part);
+    g_autoptr(GHashTable) sent =
+        manifest_paths(record->manifests->len ? record->manifests->pdata[0] : NULL);
     FOR_EACH (struct entry, entry, own->entries) {
         g_autofree char *key = record_own_key(record, entry);
-        if (entry->type == ENTRY_FILE)
+        const struct entry *earlier = g_hash_table_lookup(sent, entry->path);
+        if (earlier && earlier->owner)
+            entry_set_object(entry, earlier);
+        else if (entry->type == ENTRY_FILE)
             entry_set_object(
                 entry, &(struct entry){.key = key, .etag = "", .block_size = entry->block_size});
     }

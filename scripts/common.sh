@@ -118,6 +118,14 @@ create_with_apt() {
     [[ -e $1/bin ]] || ln -s usr/bin "$1/bin"
 }
 
+# The same, with the libraries that they need and this system lacks.
+create_with_apt_and_libraries() {
+    create_with_apt "$1" "$2"
+    xargs apt-get install --simulate --no-install-recommends <"$2" |
+        awk '/^Inst (lib|python3-)/ { print $2 }' >"$1/libraries.txt"
+    [[ ! -s $1/libraries.txt ]] || create_with_apt "$1" "$1/libraries.txt"
+}
+
 # use_environment CREATOR NAME: sets TOOLS to the bin directory of the environment that
 # scripts/environments/NAME.txt describes, creating it unless that same file already has.
 use_environment() {

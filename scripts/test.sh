@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
-# Runs every test, plain, with the preloaded library, and under sanitizers. Arguments go to pytest.
+# Runs every test, plain, with the preloaded library, on Ceph, and under sanitizers.
+# Arguments go to pytest.
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 
 readonly NO_TESTS_SELECTED=5
-passes=(plain preloaded sanitized)
+passes=(plain preloaded ceph sanitized)
 case "${1:-}" in
---plain | --preloaded | --sanitized)
+--plain | --preloaded | --ceph | --sanitized)
     passes=("${1#--}")
     shift
     ;;
@@ -43,6 +44,11 @@ run_end_to_end() {
     fi
 }
 
+build_tests() {
+    configure "$BUILD_DIR" -DBUILD_TESTING=ON -DCKPTFS_CHECKS=ON
+    compile "$BUILD_DIR" all
+}
+
 # Packages for the test environment's Python that only some workloads have on their path.
 create_with_extras() {
     DS_ACCELERATOR=cpu DS_BUILD_OPS=0 PIP_ROOT_USER_ACTION=ignore "$PYTHON" -m pip install --quiet \
@@ -68,6 +74,8 @@ install_servers() {
         need have dpkg-shlibdeps=dpkg-dev file=file mandoc=mandoc
         use_environment apt prometheus
         CKPTFS_DEPLOY_PATH=$TOOLS:$CKPTFS_DEPLOY_PATH
+        use_environment apt_and_libraries ceph
+        export CKPTFS_CEPH_DIR=${TOOLS%/bin}
     fi
     if have micromamba; then
         use_environment micromamba deploy
@@ -98,17 +106,25 @@ for pass in "${passes[@]}"; do
     quick) run_pass quick "$BUILD_DIR" "" "$@" ;;
     plain) run_pass plain "$BUILD_DIR" "" --data-path=passthrough "$@" ;;
     preloaded)
-        configure "$BUILD_DIR" -DBUILD_TESTING=ON -DCKPTFS_CHECKS=ON
-        compile "$BUILD_DIR" all
+        build_tests
         LD_PRELOAD=$(realpath "$BUILD_DIR/libckptfs-preload.so") \
             run_end_to_end "with the preloaded library" "$BUILD_DIR" \
             --preloaded --data-path=ordinary --cases=one "$@"
         ;;
+    ceph)
+        if [[ -z ${CKPTFS_CEPH_DIR:-} ]]; then
+            say "Skipping the tests on Ceph, which is installed only where there is apt-get"
+            continue
+        fi
+        build_tests
+        run_end_to_end "on Ceph" "$BUILD_DIR" --ceph --cases=one "$@"
+        ;;
     sanitized)
         build_ckptfs
+        cases=$( ((${#passes[@]} == 1)) && echo one || echo some)
         CKPTFS_QUERY_BINARY=$(realpath "$BUILD_DIR/ckptfs") \
             run_pass "under ASan and UBSan" "$BUILD_DIR-sanitized" address,undefined \
-            --data-path=ordinary --cases=one -m "not framework and not plain" "$@"
+            --data-path=ordinary --cases="$cases" -m "not framework and not plain" "$@"
         ;;
     esac
 done

@@ -140,9 +140,9 @@ static struct group *checkpoint_by_name(struct sorter *sorter, const char *key)
 
 static enum content content_of_own(const char *own_part)
 {
-    return path_within(own_part, ARCHIVE_OWN "/data")        ? CONTENT_UNCLAIMED
-           : path_within(own_part, ARCHIVE_OWN "/conflicts") ? CONTENT_CONFLICTS
-                                                             : CONTENT_RECORDS;
+    return path_within(own_part, ARCHIVE_OWN "/data") ? CONTENT_UNCLAIMED
+           : path_within(own_part, CONFLICT_FOLDER)   ? CONTENT_CONFLICTS
+                                                      : CONTENT_RECORDS;
 }
 
 /* Leaves the group NULL for a run's other files, since the runs are not all known yet. */

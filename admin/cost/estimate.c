@@ -29,6 +29,33 @@ static struct counts count(const struct plan *plan)
     return counts;
 }
 
+static double price_for(const struct prices *prices, enum store_class storage, double bytes,
+                        double time)
+{
+    return price_month(prices, storage, bytes) * time / PRICE_MONTH;
+}
+
+/* What is billed for saves after they have left the trash, and the least that a colder class bills.
+ */
+static json_t *price_surcharges(const struct plan *plan, const struct prices *prices,
+                                struct counts counts, double each)
+{
+    const struct class_prices *classes = prices->classes;
+    double removed = (counts.mirrored - counts.retained) * each;
+    double life = (double)plan->retain * (double)plan->save_every + (double)plan->trash +
+                  (double)plan->versions;
+    double unused = MAX((double)classes[STORE_STANDARD].minimum_duration - life, 0);
+    return json_pack("{sf sf sf sf}", "version_dollars",
+                     price_for(prices, STORE_STANDARD, removed, (double)plan->versions),
+                     "early_deletion_dollars", price_for(prices, STORE_STANDARD, removed, unused),
+                     "instant_minimum_dollars",
+                     price_for(prices, STORE_GLACIER_IR, counts.retained * each,
+                               (double)classes[STORE_GLACIER_IR].minimum_duration),
+                     "deep_minimum_dollars",
+                     price_for(prices, STORE_DEEP_ARCHIVE, counts.retained * each,
+                               (double)classes[STORE_DEEP_ARCHIVE].minimum_duration));
+}
+
 static json_t *size_up(const struct plan *plan, const struct prices *prices, struct counts counts,
                        int bytes_per_parameter)
 {
@@ -48,14 +75,14 @@ static json_t *size_up(const struct plan *plan, const struct prices *prices, str
                               llround(peak * each), "archived_bytes", llround(archived));
     json_object_update_new(
         sizes, json_pack("{sf sf sf sf sf sf}", "training_dollars",
-                         price_month(prices, STORE_STANDARD, average) * (double)plan->duration /
-                             PRICE_MONTH,
+                         price_for(prices, STORE_STANDARD, average, (double)plan->duration),
                          "request_dollars",
                          price_puts(prices, STORE_STANDARD, parts * counts.mirrored * plan->runs),
                          "standard_dollars", price_month(prices, STORE_STANDARD, archived),
                          "instant_dollars", price_month(prices, STORE_GLACIER_IR, archived),
                          "deep_dollars", price_month(prices, STORE_DEEP_ARCHIVE, archived),
                          "finished_dollars", price_month(prices, STORE_STANDARD, weights)));
+    json_object_update_new(sizes, price_surcharges(plan, prices, counts, each));
     return sizes;
 }
 

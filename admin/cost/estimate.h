@@ -18,6 +18,7 @@ struct plan {
     unsigned mirror_every;
     unsigned retain; /* the saves that the framework's rotation leaves; 0 for all */
     int64_t trash;
+    int64_t versions; /* how long the bucket keeps what is deleted */
     unsigned runs;
 };
 

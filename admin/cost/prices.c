@@ -8,13 +8,16 @@
  * standard storage for its name. */
 #define COLD_OVERHEAD (32 << 10)
 #define STANDARD_OVERHEAD (8 << 10)
+/* An expedited restore of objects over this size goes at no more than this many bytes a second. */
+#define EXPEDITED_SIZE 250e6
+#define EXPEDITED_RATE 300e6
 
 const struct prices default_prices = {
     .gb = UINT64_C(1) << 30,
     .classes =
         {
             [STORE_STANDARD] = {0.023, 0.005, 0.0004, {0}, {0}, 0, 0},
-            [STORE_INTELLIGENT_TIERING] = {0.023, 0.005, 0.0004, {0}, {0}, 0, 0},
+            [STORE_INTELLIGENT_TIERING] = {0.023, 0.005, 0.0004, {0, 0, 0.03}, {0, 0, 10}, 0, 0},
             [STORE_STANDARD_IA] = {0.0125, 0.01, 0.001, {0.01}, {0}, 30 * DAY, SMALLEST_BILLED},
             [STORE_ONEZONE_IA] = {0.01, 0.01, 0.001, {0.01}, {0}, 30 * DAY, SMALLEST_BILLED},
             [STORE_GLACIER_IR] = {0.004, 0.02, 0.01, {0.03}, {0}, 90 * DAY, SMALLEST_BILLED},
@@ -27,7 +30,7 @@ const struct prices default_prices = {
 
 /* 0 where there is no such tier. */
 static const int64_t restore_delays[STORE_CLASS_COUNT][STORE_TIER_COUNT] = {
-    [STORE_INTELLIGENT_TIERING] = {12 * HOUR, 48 * HOUR},
+    [STORE_INTELLIGENT_TIERING] = {12 * HOUR, 48 * HOUR, 5 * MINUTE},
     [STORE_GLACIER] = {5 * HOUR, 12 * HOUR, 5 * MINUTE},
     [STORE_DEEP_ARCHIVE] = {12 * HOUR, 48 * HOUR},
 };
@@ -74,6 +77,8 @@ bool price_restore(const struct prices *prices, enum store_class storage, enum s
     *quote = (struct restore_quote){.delay = restore_delays[storage][tier]};
     if (!quote->delay)
         return !restore_delays[storage][STORE_TIER_STANDARD];
+    if (tier == STORE_TIER_EXPEDITED && (double)bytes > EXPEDITED_SIZE * (double)objects)
+        quote->delay += (int64_t)ceil((double)bytes / EXPEDITED_RATE) * SECOND;
     const struct class_prices *rates = &prices->classes[storage];
     quote->retrieval = rates->retrieval[tier] * (double)bytes / (double)prices->gb;
     quote->requests = rates->restore[tier] * (double)objects / 1000;

@@ -8,7 +8,7 @@
 
 static int check_archive(struct gc *gc, struct error *error)
 {
-    int rc = archive_prepare(gc->store, &(struct preparation){.read_only = true}, error);
+    int rc = archive_prepare(gc->store, &(struct preparation){0}, error);
     auto_object struct store_object mark = {0};
     if (rc == 0)
         rc = gc->store->ops->head(gc->store, ARCHIVE_OWN "/format.json", &mark, error);
@@ -17,7 +17,8 @@ static int check_archive(struct gc *gc, struct error *error)
                          "%s is not a ckptfs archive: give the ARCHIVE of a `ckptfs mount`, or a "
                          "path in a mount",
                          gc->store->location);
-    return rc;
+    struct token prober = token_new();
+    return rc == 0 && gc->apply ? archive_probe(gc->store, &prober, false, error) : rc;
 }
 
 static int compare_paths(const void *left, const void *right)
@@ -32,8 +33,7 @@ static int compare_paths(const void *left, const void *right)
 static int read_records(struct gc *gc, struct error *error)
 {
     struct store *store = gc->store;
-    int rc =
-        store->ops->scan(store, ARCHIVE_OWN "/records", record_scan_visit, gc->record_scan, error);
+    int rc = store->ops->scan(store, RECORD_FOLDER, record_scan_visit, gc->record_scan, error);
     if (rc < 0 || (rc = record_scan_read(store, gc->record_scan, error)) < 0)
         return rc;
     g_ptr_array_sort(gc->record_scan, compare_paths);
@@ -44,28 +44,36 @@ static int read_records(struct gc *gc, struct error *error)
     return 0;
 }
 
-static int purge_forwarding_notes(struct gc *gc, struct error *error)
+/* Their objects do not say which run they are about. */
+static int purge_folder(struct gc *gc, const char *folder, struct gc_verdict verdict,
+                        struct error *error)
 {
-    g_autoptr(GPtrArray) notes = NULL;
+    g_autoptr(GPtrArray) objects = NULL;
     g_autoptr(GPtrArray) old = g_ptr_array_new();
-    struct gc_verdict verdict = {.kind = "leftovers", .purge = true, .why = "notes of old renames"};
-    /* A note does not say which run it is about. */
-    int rc = *gc->scope ? 0 : message_list(gc->store, FORWARD_FOLDER, &notes, error);
-    if (rc < 0 || !notes)
+    int rc = *gc->scope ? 0 : message_list(gc->store, folder, &objects, error);
+    if (rc < 0 || !objects)
         return rc;
-    FOR_EACH (struct store_object, note, notes)
-        if (gc->now - note->modified >= gc->abandoned_after) {
-            g_ptr_array_add(old, note);
-            verdict.bytes += note->size;
+    FOR_EACH (struct store_object, object, objects)
+        if (gc->now - object->modified >= gc->abandoned_after) {
+            g_ptr_array_add(old, object);
+            verdict.bytes += object->size;
         }
     rc = gc->apply ? message_remove_all(gc->store, old, error) : 0;
     if (rc == 0 && old->len > 0)
-        gc_report(gc, FORWARD_FOLDER, &verdict);
+        gc_report(gc, folder, &verdict);
     return rc;
 }
 
+static int purge_leftovers(struct gc *gc, struct error *error)
+{
+    struct gc_verdict notes = {.kind = "leftovers", .purge = true, .why = "notes of old renames"};
+    struct gc_verdict trials = {.kind = "leftovers", .purge = true, .why = "trials of the store"};
+    return purge_folder(gc, FORWARD_FOLDER, notes, error)
+               ?: purge_folder(gc, TRIAL_FOLDER, trials, error);
+}
+
 static int (*const steps[])(struct gc *gc, struct error *error) = {
-    check_archive, read_records, gc_records, gc_jobs, gc_uploads, purge_forwarding_notes,
+    check_archive, read_records, gc_records, gc_jobs, gc_uploads, purge_leftovers,
 };
 
 int gc_run(struct gc *gc, struct error *error)

@@ -117,6 +117,20 @@ static void write_node(GString *out, const struct xml *node)
     g_string_append_printf(out, "</%s>", node->name);
 }
 
+/* AWS refuses to mix rules that have a filter with those of the old style, which have a bare
+ * prefix. */
+static void write_rule(GString *out, const struct xml *rule)
+{
+    g_string_append(out, "<Rule>");
+    FOR_EACH (struct xml, child, rule->children) {
+        bool bare = g_str_equal(child->name, "Prefix") && !xml_child(rule, "Filter");
+        g_string_append(out, bare ? "<Filter>" : "");
+        write_node(out, child);
+        g_string_append(out, bare ? "</Filter>" : "");
+    }
+    g_string_append(out, "</Rule>");
+}
+
 /* NULL if that leaves no rule. */
 static char *merge(const struct schedule *schedule, const char *others, bool enabled)
 {
@@ -145,21 +159,21 @@ static const struct xml *filter_of(const struct xml *rule)
     return xml_child(filter, "And") ?: filter;
 }
 
-static bool expires_versions(const struct schedule *schedule, const struct xml *rule)
+/* Of the objects below `prefix`, which have ckptfs's tags or none. */
+static bool expires_versions(const struct xml *rule, const char *prefix, bool tagged)
 {
     const struct xml *filter = filter_of(rule);
     const struct xml *tag = xml_child(filter, "Tag");
     return g_strcmp0(xml_text(rule, "Status"), "Enabled") == 0 &&
            xml_child(rule, "NoncurrentVersionExpiration") &&
-           (!tag || g_strcmp0(xml_text(tag, "Key"), TAG_ROLE) == 0) &&
-           g_str_has_prefix(schedule->prefix, xml_text(filter, "Prefix") ?: "");
+           (!tag || (tagged && g_strcmp0(xml_text(tag, "Key"), TAG_ROLE) == 0)) &&
+           g_str_has_prefix(prefix, xml_text(filter, "Prefix") ?: "");
 }
 
-static bool harms_records(const struct schedule *schedule, const struct xml *rule)
+static bool harms_records(const struct xml *rule, const char *records)
 {
     const struct xml *filter = filter_of(rule);
     const char *prefix = xml_text(filter, "Prefix") ?: "";
-    g_autofree char *records = g_strconcat(schedule->prefix, ARCHIVE_OWN "/", NULL);
     guint64 size = g_ascii_strtoull(xml_text(filter, "ObjectSizeGreaterThan") ?: "", NULL, 10);
     if (g_strcmp0(xml_text(rule, "Status"), "Enabled") != 0 || xml_child(filter, "Tag") ||
         size >= SCHEDULE_FOREIGN_SIZE ||
@@ -184,14 +198,16 @@ int lifecycle_read(struct store *store, const struct schedule *schedule, struct 
     if (rc < 0)
         return error_prefix(error, rc, "cannot read the bucket's rules");
     g_autoptr(Xml) root = parse_rules(rules->stored.xml);
+    g_autofree char *records = g_strconcat(schedule->prefix, ARCHIVE_OWN "/", NULL);
     GString *others = g_string_new("");
     FOR_EACH (struct xml, rule, root->children) {
-        rules->expires_versions |= expires_versions(schedule, rule);
+        rules->expires_versions |= expires_versions(rule, schedule->prefix, true);
+        rules->expires_records |= expires_versions(rule, records, false);
         if (is_ours(schedule, rule))
             continue;
-        write_node(others, rule);
+        write_rule(others, rule);
         rules->other_count++;
-        if (harms_records(schedule, rule))
+        if (harms_records(rule, records))
             g_ptr_array_add(rules->hazards, g_strdup(xml_text(rule, "ID") ?: ""));
     }
     rules->others = g_string_free(others, FALSE);
@@ -252,7 +268,8 @@ int lifecycle_apply(struct store *store, const struct schedule *schedule,
     if (rc == -EINVAL || rc == -EOPNOTSUPP)
         return error_prefix(error, rc,
                             "the store refuses the rules; turn off the actions that it lacks, as "
-                            "with --instant-after never");
+                            "for MinIO with --instant-after never --deep-after never "
+                            "--uploads-after never");
     if (rc == -EACCES)
         return rc;
 

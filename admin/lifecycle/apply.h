@@ -10,6 +10,7 @@ struct bucket_rules {
     unsigned other_count;
     GPtrArray *hazards;    /* ids of those that delete records, or make them cold */
     bool expires_versions; /* some rule deletes the old versions of the data under the prefix */
+    bool expires_records;  /* and those of the records */
     bool in_place;         /* the schedule's rules are there already */
 };
 

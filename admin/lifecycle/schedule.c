@@ -66,7 +66,7 @@ int schedule_make(const char *location, const char *path, const struct actions *
     int rc = split_location(location, path, schedule, error);
     if (rc < 0)
         return rc;
-    struct actions kept = {actions->instant, actions->deep, 0, actions->versions, 0};
+    struct actions kept = {actions->instant, actions->deep, 0, actions->versions, 0, 0};
     struct actions expiring = kept;
     expiring.expire = actions->expire;
     if (actions->expire && actions->expire <= actions->instant)
@@ -75,18 +75,29 @@ int schedule_make(const char *location, const char *path, const struct actions *
         expiring.deep = 0;
 
     struct rule *rules = schedule->rules;
-    rules[0] = (struct rule){rule_id(schedule, "checkpoints"), "checkpoints", TAG_ROLE_CHECKPOINT,
-                             0, expiring};
-    rules[1] = (struct rule){rule_id(schedule, "kept"), "weights, pins, other files", TAG_ROLE_KEEP,
-                             0, kept};
-    rules[2] = (struct rule){rule_id(schedule, "large"), "any object over 64 MiB", NULL,
-                             SCHEDULE_FOREIGN_SIZE, include_foreign ? kept : (struct actions){0}};
+    rules[0] = (struct rule){
+        rule_id(schedule, "checkpoints"), "checkpoints", TAG_ROLE_CHECKPOINT, 0, expiring, NULL};
+    rules[1] = (struct rule){
+        rule_id(schedule, "kept"), "weights, pins, other files", TAG_ROLE_KEEP, 0, kept, NULL};
+    rules[2] = (struct rule){rule_id(schedule, "large"),
+                             "any object over 64 MiB",
+                             NULL,
+                             SCHEDULE_FOREIGN_SIZE,
+                             include_foreign ? kept : (struct actions){0},
+                             NULL};
     /* S3 allows no filter but a prefix here. */
     rules[3] = (struct rule){rule_id(schedule, "uploads"),
                              "any unfinished upload",
                              NULL,
                              0,
-                             {.uploads = actions->uploads}};
+                             {.uploads = actions->uploads},
+                             NULL};
+    rules[4] = (struct rule){rule_id(schedule, "markers"), "delete markers",
+                             .actions.markers = actions->versions > 0};
+    /* The records of a path in the archive are not below that path. */
+    rules[5] =
+        (struct rule){rule_id(schedule, "records"), "records",
+                      .actions.versions = *path ? 0 : actions->versions, .folder = ARCHIVE_OWN "/"};
     return check_actions(&kept, error) ?: check_actions(&expiring, error);
 }
 
@@ -105,7 +116,7 @@ enum form {
     AS_TERRAFORM,
 };
 
-/* Each action is written as `before`, its days, then `after`. */
+/* Each action is written as `before`, its days, then `after`; or as `before` alone. */
 static const struct {
     size_t offset;
     struct {
@@ -137,6 +148,11 @@ static const struct {
       {"<AbortIncompleteMultipartUpload><DaysAfterInitiation>",
        "</DaysAfterInitiation></AbortIncompleteMultipartUpload>"},
       {"    abort_incomplete_multipart_upload {\n      days_after_initiation = ", "\n    }\n"}}},
+    {offsetof(struct actions, markers),
+     {{", removed once they hide nothing", NULL},
+      {"<Expiration><ExpiredObjectDeleteMarker>true</ExpiredObjectDeleteMarker></Expiration>",
+       NULL},
+      {"    expiration {\n      expired_object_delete_marker = true\n    }\n", NULL}}},
 };
 
 static void put_actions(GString *out, const struct rule *rule, enum form form)
@@ -144,8 +160,9 @@ static void put_actions(GString *out, const struct rule *rule, enum form form)
     for (size_t i = 0; i < G_N_ELEMENTS(action_forms); i++) {
         unsigned days = G_STRUCT_MEMBER(unsigned, &rule->actions, action_forms[i].offset);
         if (days)
-            g_string_append_printf(out, "%s%u%s", action_forms[i].forms[form].before, days,
-                                   action_forms[i].forms[form].after);
+            g_string_append(out, action_forms[i].forms[form].before);
+        if (days && action_forms[i].forms[form].after)
+            g_string_append_printf(out, "%u%s", days, action_forms[i].forms[form].after);
     }
 }
 
@@ -164,7 +181,7 @@ char *rule_text(const struct rule *rule)
 char *rule_xml(const struct schedule *schedule, const struct rule *rule, bool enabled)
 {
     g_autofree char *id = g_markup_escape_text(rule->id, -1);
-    g_autofree char *prefix = g_markup_escape_text(schedule->prefix, -1);
+    g_autofree char *prefix = g_markup_printf_escaped("%s%s", schedule->prefix, rule->folder ?: "");
     bool filtered = rule->role || rule->larger_than;
     bool joined = filtered && *prefix;
     GString *xml = g_string_new("");
@@ -214,7 +231,7 @@ static void put_hcl_filter(GString *out, const char *prefix, const struct rule *
         g_string_append_printf(out, "      object_size_greater_than = %" PRIu64 "\n",
                                rule->larger_than);
     else
-        g_string_append_printf(out, "      prefix = \"%s\"\n", prefix);
+        g_string_append_printf(out, "      prefix = \"%s%s\"\n", prefix, rule->folder ?: "");
     g_string_append(out, "    }\n");
 }
 

@@ -8,7 +8,7 @@
 /* No record is larger than this, so a rule for larger objects cannot affect records, even without a
  * tag filter. */
 #define SCHEDULE_FOREIGN_SIZE RECORD_MAX_SIZE
-#define SCHEDULE_RULES 4
+#define SCHEDULE_RULES 6
 
 /* Days, where 0 is never. */
 struct actions {
@@ -17,6 +17,7 @@ struct actions {
     unsigned expire;
     unsigned versions; /* from when a version is replaced */
     unsigned uploads;  /* from when an upload begins */
+    unsigned markers;  /* 1 to remove the delete markers that hide no version */
 };
 
 struct rule {
@@ -25,6 +26,7 @@ struct rule {
     const char *role;   /* the value of TAG_ROLE that it filters on, or NULL */
     uint64_t larger_than;
     struct actions actions; /* with none, a rule of this id is to be removed */
+    const char *folder;     /* below the prefix and with a final slash, or NULL */
 };
 
 struct schedule {

@@ -7,13 +7,17 @@
 #include "backends/archive/upload.h"
 
 struct preparation {
-    bool read_only;
-    bool used_before;        /* if so, an empty store is an error: wrong, or not mounted */
-    bool ignores_conditions; /* set on return, unless `read_only` */
+    const struct token *writer; /* NULL if it will only read */
+    bool used_before;           /* if so, an empty store is an error: wrong, or not mounted */
 };
 
-/* Checks that the store can be reached and that its format can be read, and marks a new archive. */
-int archive_prepare(struct store *store, struct preparation *preparation, struct error *error);
+/* Checks that the store can be reached and that its format can be read. For a writer, it also
+ * probes the store, and marks a new archive. */
+int archive_prepare(struct store *store, const struct preparation *preparation,
+                    struct error *error);
+/* The store's probe, under a key that is the prober's own. */
+int archive_probe(struct store *store, const struct token *prober, bool thorough,
+                  struct error *error);
 
 /* What one directory holds. A loose file is given as a record with one current manifest. */
 struct listing {
@@ -44,6 +48,17 @@ void listing_take_objects(GHashTable *table, GPtrArray *objects);
 /* The key of the object that a record was read from. The caller frees it. */
 char *archive_source_key(const struct record *record);
 
+/* An archived file that has the bytes of one that is to be committed. */
+struct origin {
+    struct record *record;     /* a reference */
+    const struct entry *entry; /* in that */
+};
+
+/* An empty table like a commit's `origins`. */
+GHashTable *origins_new(void);
+void origins_add(GHashTable *origins, const struct token *id, struct record *record,
+                 const struct entry *entry);
+
 struct commit {
     const char *directory;
     const char *name;
@@ -55,8 +70,7 @@ struct commit {
     bool overrule;       /* become current even in a conflict, and trash the other manifest */
     bool trash_replaced; /* what it replaces goes to the trash, rather than being deleted */
     int64_t trash_expires;
-    /* Entry ids to entries of other records that hold the same bytes, to copy instead of sending.
-     */
+    /* Entry ids to origins, to copy or refer to instead of sending. */
     GHashTable *origins;
     const struct upload_source *source;
     char **tags; /* for its objects; may be NULL */
@@ -83,6 +97,7 @@ struct tidying {
     struct token writer; /* this writer's intents count as abandoned */
     int64_t now;
     GHashTable *needed; /* ids of entries whose objects must not be deleted yet */
+    GHashTable *copied; /* ids of entries whose bytes another object has; may be NULL */
 };
 
 /* Deletes what `*record` no longer needs, then moves current objects to their own paths and all
@@ -91,15 +106,19 @@ struct tidying {
 int archive_tidy(struct store *store, struct record **record, const struct tidying *tidying,
                  struct error *error);
 /* Whether archive_tidy() has anything to do. */
-bool archive_is_untidy(const struct record *record, const struct tidying *tidying);
+bool archive_is_untidy(const struct store *store, const struct record *record,
+                       const struct tidying *tidying);
 
-/* A loose file is one object whose note holds its attributes and checksums. Committing one gives
- * -EBUSY while a save's object is still at its key. A conflict is stored under the archive's own
- * folder, and `*record` then holds only that. */
+/* A loose file is one object whose note holds its attributes and checksums, unless it needs a
+ * record for a reference. Committing one gives -EBUSY while a save's object is still at its key. A
+ * conflict is stored under the archive's own folder, and `*record` then holds only that. */
 int archive_commit_loose(struct store *store, const struct commit *commit, struct record **record,
                          struct error *error);
 /* Deletes the object of a loose file, unless something else has replaced it. */
-int archive_remove_loose(struct store *store, const struct entry *entry, struct error *error);
+int archive_remove_loose(struct store *store, const char *directory, const struct entry *entry,
+                         struct error *error);
+/* As a listing gives it, from the record that it is stored with. NULL if none is current. */
+struct record *archive_view_loose(const struct record *stored);
 /* Builds the record of a loose file from `object`, the result of a head request. */
 int archive_describe_loose(const struct store_object *object, struct record **record,
                            struct error *error);

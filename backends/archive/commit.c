@@ -12,6 +12,7 @@
 
 #include "backends/archive/archive.h"
 #include "backends/archive/object.h"
+#include "backends/archive/reference.h"
 #include "backends/archive/tags.h"
 #include "base/parallel.h"
 #include "base/path.h"
@@ -26,6 +27,24 @@ struct committer {
     GHashTable *taken;         /* keys that the record uses for other objects */
     GPtrArray *missing;        /* the entries of `manifest` that are not shared */
 };
+
+static void free_origin(void *origin)
+{
+    record_unref(((struct origin *)origin)->record);
+    g_free(origin);
+}
+
+GHashTable *origins_new(void)
+{
+    return g_hash_table_new_full(g_str_hash, g_str_equal, g_free, free_origin);
+}
+
+void origins_add(GHashTable *origins, const struct token *id, struct record *record,
+                 const struct entry *entry)
+{
+    struct origin origin = {record_ref(record), entry};
+    g_hash_table_insert(origins, g_strdup(id->text), g_memdup2(&origin, sizeof origin));
+}
 
 static void note_objects(struct committer *committer, const struct record *record)
 {
@@ -42,6 +61,8 @@ static void note_objects(struct committer *committer, const struct record *recor
     }
     FOR_EACH (struct garbage, garbage, record->garbage)
         g_hash_table_add(committer->taken, garbage->key);
+    FOR_EACH (struct reference, reference, record->references)
+        g_hash_table_add(committer->taken, reference->key);
 }
 
 static void survey_record(struct committer *committer)
@@ -99,7 +120,13 @@ static int pick_key(void *context, size_t index, struct error *error)
                  : try_key(committer->store, entry, own, error);
     if (rc == 0)
         rc = try_key(committer->store, entry, spare, error);
-    return rc ? MIN(rc, 0) : error_set(error, OBJECT_GONE, "%s holds something else", spare);
+    if (rc <= 0)
+        return rc ?: error_set(error, OBJECT_GONE, "%s holds something else", spare);
+    const struct origin *origin = g_hash_table_lookup(committer->commit->origins, entry->id.text);
+    rc = entry->etag ? 0 : reference_is_needed(committer->store, origin, error);
+    if (rc > 0)
+        reference_assign(entry, origin);
+    return MIN(rc, 0);
 }
 
 static int add_intent(struct record *record, void *context, struct error *error G_GNUC_UNUSED)
@@ -125,7 +152,8 @@ static int copy_from_origin(void *context, size_t index, struct error *error)
     struct transfer *transfer = context;
     const struct commit *commit = transfer->committer->commit;
     struct entry *entry = transfer->entries->pdata[index];
-    const struct entry *origin = g_hash_table_lookup(commit->origins, entry->id.text);
+    const struct origin *found = g_hash_table_lookup(commit->origins, entry->id.text);
+    const struct entry *origin = found ? found->entry : NULL;
     if (!origin || !origin->crcs)
         return 0;
     if (!entry->etag) {
@@ -146,7 +174,7 @@ static int store_objects(struct committer *committer, bool marker, struct error 
 {
     g_autoptr(GPtrArray) entries = g_ptr_array_new();
     FOR_EACH (struct entry, entry, committer->missing)
-        if ((g_strcmp0(entry->path, committer->manifest->marker) == 0) == marker)
+        if (!entry->owner && (g_strcmp0(entry->path, committer->manifest->marker) == 0) == marker)
             g_ptr_array_add(entries, entry);
     struct transfer transfer = {committer, entries};
     int rc = parallel_run(entries->len, ARCHIVE_WIDTH, copy_from_origin, &transfer, error);
@@ -219,11 +247,25 @@ static int publish(struct record *record, void *context, struct error *error)
     return 1;
 }
 
+static int refer(struct committer *committer, struct record **record, struct error *error)
+{
+    int rc = reference_make(committer->store, record, committer->missing,
+                            committer->commit->origins, error);
+    const struct manifest *intent = record_find_id(*record, &committer->manifest->id);
+    if (rc == 0 && !(intent && intent->state == MANIFEST_INTENT))
+        return error_set(error, -EAGAIN, "another node changed it during the upload");
+    return rc
+               ?: tags_follow_references(committer->store, committer->manifest, committer->missing,
+                                         error);
+}
+
 static int send_data(struct committer *committer, struct record **record, struct error *error)
 {
     int rc = parallel_run(committer->missing->len, ARCHIVE_WIDTH, pick_key, committer, error);
     if (rc == 0)
         rc = record_update(committer->store, record, add_intent, committer, error);
+    if (rc == 0)
+        rc = refer(committer, record, error);
     if (rc == 0)
         rc = store_objects(committer, false, error);
     if (rc == 0)

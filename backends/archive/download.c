@@ -3,6 +3,7 @@
 #include <errno.h>
 
 #include "backends/archive/blocks.h"
+#include "base/clock.h"
 #include "base/crc32c.h"
 #include "base/file.h"
 #include "base/parallel.h"
@@ -12,6 +13,9 @@
 /* libcurl delivers 16 KiB at a time. Large, aligned writes cost the filesystem far less, and this
  * much still stays in the processor's cache. */
 #define WRITE_SIZE ((size_t)512 << 10)
+
+/* Slices multiply the requests, so a store that throttles is given none for this long. */
+#define SPARING_TIME (10 * MINUTE)
 
 struct slice {
     const struct download *download;
@@ -78,7 +82,9 @@ static int read_once(struct store *store, const struct download *download, uint3
 {
     uint64_t offset = download->block * download->entry->block_size;
     uint64_t length = blocks_length(download->entry, download->block);
-    unsigned wanted = CLAMP(download->slices, 1, DOWNLOAD_MAX_SLICES);
+    int64_t throttled_at = store->throttled_at;
+    bool sparing = throttled_at && clock_steady() - throttled_at < SPARING_TIME;
+    unsigned wanted = sparing ? 1 : CLAMP(download->slices, 1, DOWNLOAD_MAX_SLICES);
     uint64_t size = divide_up(divide_up(length, wanted), WRITE_SIZE) * WRITE_SIZE;
     struct attempt attempt = {.store = store};
     unsigned count = 0;

@@ -5,6 +5,7 @@
 
 #include "backends/archive/archive.h"
 #include "backends/archive/object.h"
+#include "backends/archive/reference.h"
 #include "base/parallel.h"
 #include "base/path.h"
 #include "base/scope.h"
@@ -100,11 +101,27 @@ static void claim_all(struct lister *lister, const struct record *record)
         FOR_EACH (struct entry, entry, manifest->entries) {
             if (manifest->state == MANIFEST_CURRENT || manifest_is_round(manifest))
                 claim_name(lister, entry->path);
-            else if (entry->key)
+            else if (entry->key && !entry->owner)
                 claim_key(lister, entry->key);
         }
     FOR_EACH (struct garbage, garbage, record->garbage)
-        claim_key(lister, garbage->key);
+        if (!garbage->owner)
+            claim_key(lister, garbage->key);
+    FOR_EACH (struct reference, reference, record->references)
+        claim_key(lister, reference->key);
+}
+
+static void view_loose_files(GPtrArray *records)
+{
+    for (guint i = records->len; i-- > 0;) {
+        const struct record *stored = records->pdata[i];
+        if (!g_str_has_suffix(stored->name, RECORD_LOOSE_SUFFIX))
+            continue;
+        struct record *viewed = archive_view_loose(stored);
+        g_ptr_array_remove_index(records, i);
+        if (viewed)
+            g_ptr_array_add(records, viewed);
+    }
 }
 
 static void free_object(void *object)
@@ -171,6 +188,54 @@ static int read_records(struct lister *lister, const GPtrArray *directories, GPt
     return rc < 0 ? rc : read_all(lister, contested, read_record, listing->records, error);
 }
 
+/* 1 if the directory holds only objects that have been renamed away. `marks` is the listing of its
+ * parent's records. */
+static int is_husk(struct store *store, const char *directory, GHashTable *marks,
+                   struct error *error)
+{
+    g_autofree char *key = reference_husk_key(directory);
+    if (!g_hash_table_contains(marks, key))
+        return 0;
+    __attribute__((cleanup(listing_clear))) struct listing inside = {0};
+    int rc = archive_list_sparingly(store, directory, NULL, &inside, error);
+    bool empty = inside.directories->len + inside.deferred->len == 0;
+    FOR_EACH (struct record, record, inside.records)
+        empty &= !record_find(record, MANIFEST_CURRENT);
+    return rc ?: empty;
+}
+
+/* 1 if any object lies below `directory`. */
+static int has_objects(struct store *store, const char *directory, struct error *error)
+{
+    g_autoptr(GPtrArray) objects = store_object_array_new();
+    g_autoptr(GPtrArray) names = g_ptr_array_new_with_free_func(g_free);
+    int rc = store->ops->list(store, directory, objects, names, error) ?: objects->len > 0;
+    for (guint i = 0; rc == 0 && i < names->len; i++) {
+        g_autofree char *inner = path_join(directory, names->pdata[i]);
+        rc = has_objects(store, inner, error);
+    }
+    return rc;
+}
+
+/* The subdirectories that no record accounts for. */
+struct unclaimed {
+    const struct lister *lister;
+    GHashTable *marks;
+    GPtrArray *names; /* one that does not really exist becomes NULL */
+};
+
+static int check_exists(void *context, size_t index, struct error *error)
+{
+    const struct unclaimed *unclaimed = context;
+    struct store *store = unclaimed->lister->store;
+    g_autofree char *path = path_join(unclaimed->lister->directory, unclaimed->names->pdata[index]);
+    int rc = store_has(store, QUIRK_LISTS_EMPTIED) ? has_objects(store, path, error) : 1;
+    int husk = rc > 0 ? is_husk(store, path, unclaimed->marks, error) : rc ?: 1;
+    if (husk > 0)
+        unclaimed->names->pdata[index] = NULL;
+    return MIN(husk, 0);
+}
+
 static int list(struct store *store, const char *directory, GHashTable *known, bool sparingly,
                 struct listing *listing, struct error *error)
 {
@@ -198,14 +263,24 @@ static int list(struct store *store, const char *directory, GHashTable *known, b
         rc = read_records(&lister, sparingly ? directories : none, records, listing, error);
     if (rc < 0)
         return rc;
+    view_loose_files(listing->records);
+    g_autoptr(GHashTable) marks = g_hash_table_new(g_str_hash, g_str_equal);
+    FOR_EACH (struct store_object, object, records)
+        g_hash_table_add(marks, object->key);
+    g_autoptr(GPtrArray) names = g_ptr_array_new();
     FOR_EACH (char, name, directories) {
         g_hash_table_add(listing->prefixes, g_strdup(name));
-        if (!is_usable_name(name) || g_hash_table_contains(claimed, name))
-            continue;
-        g_ptr_array_add(listing->directories, g_strdup(name));
-        claim_name(&lister, name);
+        if (is_usable_name(name) && !g_hash_table_contains(claimed, name))
+            g_ptr_array_add(names, name);
     }
-    rc = read_all(&lister, objects, read_loose, listing->records, error);
+    rc = parallel_run(names->len, ARCHIVE_WIDTH, check_exists,
+                      &(struct unclaimed){&lister, marks, names}, error);
+    for (guint i = 0; i < names->len; i++)
+        if (names->pdata[i]) {
+            g_ptr_array_add(listing->directories, g_strdup(names->pdata[i]));
+            claim_name(&lister, names->pdata[i]);
+        }
+    rc = rc ?: read_all(&lister, objects, read_loose, listing->records, error);
     listing_take_objects(listing->objects, g_steal_pointer(&objects));
     return rc;
 }

@@ -1,15 +1,20 @@
-/* Loose files: one object each, with no record. */
+/* Loose files: one object each, with no record. One that has to do with a reference is the
+ * exception, and is committed like a save. */
 #include <errno.h>
 
 #include "backends/archive/archive.h"
 #include "backends/archive/blocks.h"
 #include "backends/archive/object.h"
+#include "backends/archive/reference.h"
+#include "base/clock.h"
 #include "base/json.h"
 #include "base/path.h"
 #include "base/scope.h"
 
 /* As many checksums as fit in a note. Larger files get larger blocks. */
 #define NOTE_MAX_BLOCKS 256
+/* The file's key has an object that will stay there for long. */
+#define KEY_HELD (-EADDRINUSE)
 
 static struct record *record_of(const char *directory, struct manifest *manifest,
                                 enum manifest_state state)
@@ -20,6 +25,18 @@ static struct record *record_of(const char *directory, struct manifest *manifest
     manifest->state = state;
     g_ptr_array_add(record->manifests, manifest_ref(manifest));
     return record;
+}
+
+static struct record *view(const struct record *stored, const struct manifest *manifest)
+{
+    auto_manifest struct manifest *copy = manifest_copy(manifest);
+    return record_of(stored->directory, copy, manifest->state);
+}
+
+struct record *archive_view_loose(const struct record *stored)
+{
+    const struct manifest *current = record_find(stored, MANIFEST_CURRENT);
+    return current ? view(stored, current) : NULL;
 }
 
 static char *write_note(const struct manifest *manifest, const struct entry *entry)
@@ -120,7 +137,8 @@ static int write_object(struct store *store, const struct commit *commit, struct
                         struct store_write write, struct error *error)
 {
     struct entry *entry = manifest_first(manifest);
-    const struct entry *origin = g_hash_table_lookup(commit->origins, entry->id.text);
+    const struct origin *found = g_hash_table_lookup(commit->origins, entry->id.text);
+    const struct entry *origin = found ? found->entry : NULL;
     g_clear_pointer(&entry->etag, g_free);
     write.tags = commit->tags;
     int rc = OBJECT_GONE;
@@ -155,7 +173,10 @@ static int judge_rival(struct store *store, const struct commit *commit, const c
     json_auto_t *note = object_parse_note(&rival);
     const char *writer = json_string_value(json_object_get(note, "writer"));
     if (json_object_get(note, "id") && !writer)
-        return error_set(error, -EBUSY, "its key still holds a file of an earlier save");
+        return error_set(error,
+                         rival.storage != STORE_STANDARD || store_moves_are_dear(store) ? KEY_HELD
+                                                                                        : -EBUSY,
+                         "its key still holds a file of an earlier save");
     bool is_base = commit->base && object_has_id(&rival, &manifest_first(commit->base)->id);
     if (!commit->overrule && !is_base && g_strcmp0(writer, commit->manifest->writer.text) != 0)
         return -EEXIST;
@@ -163,13 +184,15 @@ static int judge_rival(struct store *store, const struct commit *commit, const c
     return 0;
 }
 
-int archive_commit_loose(struct store *store, const struct commit *commit, struct record **record,
+static int commit_object(struct store *store, const struct commit *commit, struct record **record,
                          struct error *error)
 {
     auto_manifest struct manifest *manifest = manifest_copy(commit->manifest);
     struct entry *entry = manifest_first(manifest);
     g_free(entry->key);
     entry->key = path_join(commit->directory, commit->name);
+    entry->stays = false;
+    g_clear_pointer(&entry->owner, g_free);
 
     const struct entry *base = commit->base ? manifest_first(commit->base) : NULL;
     struct store_write write = {.if_absent = !base, .if_match = base ? base->etag : NULL};
@@ -182,7 +205,7 @@ int archive_commit_loose(struct store *store, const struct commit *commit, struc
     enum manifest_state state = rc == -EEXIST ? MANIFEST_CONFLICT : MANIFEST_CURRENT;
     if (state == MANIFEST_CONFLICT) {
         g_autofree char *own = entry->key;
-        entry->key = g_strjoin("/", ARCHIVE_OWN "/conflicts", manifest->writer.text, own, NULL);
+        entry->key = g_strjoin("/", CONFLICT_FOLDER, manifest->writer.text, own, NULL);
         rc = write_object(store, commit, manifest, (struct store_write){0}, error);
     }
     if (rc == 0)
@@ -190,11 +213,79 @@ int archive_commit_loose(struct store *store, const struct commit *commit, struc
     return rc;
 }
 
-int archive_remove_loose(struct store *store, const struct entry *entry, struct error *error)
+/* The cache has fetched whatever it still needs of an earlier version. */
+static int tidy(struct store *store, struct record **stored, const struct token *writer,
+                struct error *error)
 {
+    g_autoptr(GHashTable) nothing = g_hash_table_new(g_str_hash, g_str_equal);
+    int rc =
+        archive_tidy(store, stored, &(struct tidying){*writer, clock_wall(), nothing, NULL}, error);
+    return rc == -EBUSY ? 0 : rc;
+}
+
+static int commit_record(struct store *store, const struct commit *commit, const char *name,
+                         struct record **record, struct error *error)
+{
+    auto_record struct record *base = record_new(commit->directory, commit->name);
+    if (commit->base)
+        g_ptr_array_add(base->manifests, manifest_copy(commit->base));
+    struct commit recorded = *commit;
+    recorded.name = name;
+    recorded.trash_replaced = false;
+    recorded.trash_expires = 0;
+    auto_record struct record *stored = NULL;
+    int rc = reference_record_loose(store, base, error)
+                 ?: archive_commit(store, &recorded, &stored, error)
+                 ?: tidy(store, &stored, &commit->manifest->writer, error);
+    const struct manifest *manifest = record_find_id(stored, &commit->manifest->id);
+    if (rc < 0 || !manifest)
+        return rc ?: error_set(error, -EAGAIN, "another node changed it during the upload");
+    *record = view(stored, manifest);
+    return 0;
+}
+
+int archive_commit_loose(struct store *store, const struct commit *commit, struct record **record,
+                         struct error *error)
+{
+    g_autofree char *name = reference_loose_name(commit->name);
+    const struct origin *origin =
+        g_hash_table_lookup(commit->origins, manifest_first(commit->manifest)->id.text);
+    auto_record struct record *stored = NULL;
+    int rc = record_load(store, commit->directory, name, &stored, error);
+    if (rc == 0)
+        rc = stored->etag ? 1 : reference_is_needed(store, origin, error);
+    if (rc == 0)
+        rc = commit_object(store, commit, record, error);
+    return rc > 0 || rc == KEY_HELD ? commit_record(store, commit, name, record, error) : rc;
+}
+
+static int remove_record(struct store *store, struct record **stored, const struct entry *entry,
+                         struct error *error)
+{
+    auto_record struct record *seen = record_ref(*stored);
+    int rc = 0;
+    FOR_EACH (struct manifest, manifest, seen->manifests) {
+        const struct entry *file = manifest_first(manifest);
+        if (rc == 0 && g_str_equal(file->key, entry->key) &&
+            g_strcmp0(file->etag, entry->etag) == 0)
+            rc = archive_shift(store, stored, &manifest->id, manifest->state, MANIFEST_REPLACED, 0,
+                               error);
+    }
+    return rc ?: tidy(store, stored, &(struct token){""}, error);
+}
+
+int archive_remove_loose(struct store *store, const char *directory, const struct entry *entry,
+                         struct error *error)
+{
+    g_autofree char *name = reference_loose_name(entry->path);
+    auto_record struct record *stored = NULL;
+    int rc = record_load(store, directory, name, &stored, error);
+    if (rc < 0 || entry->owner || (stored->etag && !path_within(entry->key, CONFLICT_FOLDER)))
+        return rc ?: remove_record(store, &stored, entry, error);
+
     /* Some stores ignore a condition on deleting, so it is checked here as well. */
     auto_object struct store_object object = {0};
-    int rc = store->ops->head(store, entry->key, &object, error);
+    rc = store->ops->head(store, entry->key, &object, error);
     if (rc == 0 && (object_has_id(&object, &entry->id) ||
                     (!object.note && g_str_equal(object.etag, entry->etag))))
         rc = store->ops->remove(store, entry->key, object.etag, error);

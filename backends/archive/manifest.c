@@ -17,6 +17,7 @@ struct entry *entry_copy(const struct entry *entry)
     copy->text = share_bytes(entry->text);
     copy->key = g_strdup(entry->key);
     copy->etag = g_strdup(entry->etag);
+    copy->owner = g_strdup(entry->owner);
     copy->crcs = share_bytes(entry->crcs);
     return copy;
 }
@@ -31,6 +32,7 @@ void entry_free(struct entry *entry)
     g_bytes_unref(entry->text);
     g_free(entry->key);
     g_free(entry->etag);
+    g_free(entry->owner);
     g_bytes_unref(entry->crcs);
     g_free(entry);
 }
@@ -39,9 +41,11 @@ void entry_set_object(struct entry *entry, const struct entry *from)
 {
     g_free(entry->key);
     g_free(entry->etag);
+    g_free(entry->owner);
     g_bytes_unref(entry->crcs);
     entry->key = g_strdup(from->key);
     entry->etag = g_strdup(from->etag);
+    entry->owner = g_strdup(from->owner);
     entry->crcs = share_bytes(from->crcs);
     entry->block_size = from->block_size;
     entry->cold = from->cold;

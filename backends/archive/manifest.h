@@ -43,7 +43,8 @@ struct entry {
     uint64_t block_size;
     GBytes *crcs; /* a big-endian CRC32C for each block; NULL for another tool's object */
     bool cold;
-    bool stays; /* tidying leaves the object at `key` */
+    bool stays;  /* tidying leaves the object at `key` */
+    char *owner; /* the key of the record that owns the object, if this only refers to it */
 
     /* The local tier's name for the bytes. Kept in the index, never in the archive. */
     struct token content;

@@ -33,6 +33,8 @@ static json_t *entry_to_json(const struct entry *entry, enum json_form form)
                                            json_from_bytes(entry->crcs)));
     if (entry->stays)
         json_object_set_new(json, "stays", json_true());
+    if (entry->owner)
+        json_object_set_new(json, "owner", json_string(entry->owner));
     if (form == FORM_LOCAL)
         json_object_update_new(
             json, json_pack("{ss sb}", "content", entry->content.text, "cold", entry->cold));
@@ -152,6 +154,7 @@ static int object_from_json(json_t *json, enum json_form form, struct entry *ent
     entry->key = g_strdup(key);
     entry->etag = g_strdup(etag);
     entry->stays = json_is_true(json_object_get(json, "stays"));
+    entry->owner = g_strdup(json_get_text(json, "owner"));
     entry->crcs = json_to_bytes(json_object_get(json, "crc32c"));
     if (entry->crcs && g_bytes_get_size(entry->crcs) != blocks_count(entry) * sizeof(uint32_t))
         return error_set(error, -EBADMSG, "the checksums do not cover the file");

@@ -3,7 +3,7 @@
 
 #include "backends/archive/archive.h"
 #include "base/crc32c.h"
-#include "base/log.h"
+#include "base/path.h"
 
 #define FORMAT_KEY ARCHIVE_OWN "/format.json"
 #define FORMAT_TEXT "{\"version\":" G_STRINGIFY(ARCHIVE_VERSION) "}"
@@ -40,15 +40,14 @@ static int check_version(struct store *store, struct error *error)
     return 0;
 }
 
-/* Some servers take the tags of a write and drop them. */
-static void check_tags(struct store *store)
+int archive_probe(struct store *store, const struct token *prober, bool thorough,
+                  struct error *error)
 {
-    g_auto(GStrv) tags = NULL;
-    if (store->ops->get_tags && store->ops->get_tags(store, FORMAT_KEY, &tags, NULL) == -EOPNOTSUPP)
-        log_warning("%s has no tags, so objects are stored without them", store->location);
+    g_autofree char *key = path_join(TRIAL_FOLDER, prober->text);
+    return store->ops->probe ? store->ops->probe(store, key, thorough, error) : 0;
 }
 
-int archive_prepare(struct store *store, struct preparation *preparation, struct error *error)
+int archive_prepare(struct store *store, const struct preparation *preparation, struct error *error)
 {
     int rc = store->ops->check(store, error);
     if (rc < 0)
@@ -60,20 +59,15 @@ int archive_prepare(struct store *store, struct preparation *preparation, struct
                          "filesystem, or to start it anew write " FORMAT_TEXT " to " FORMAT_KEY
                          " there",
                          store->location);
-    if (preparation->read_only)
+    if (!preparation->writer)
         return rc == -ENOENT ? 0 : rc;
-    if (rc == -ENOENT)
+    bool marked = rc == 0;
+    if (marked || rc == -ENOENT)
+        rc = archive_probe(store, preparation->writer, false, error);
+    /* Without a probe, marking again shows that the store can be written to. */
+    if (rc == 0 && !(marked && store->ops->probe))
         rc = mark(store, error);
-
-    /* Write the mark again, to test conditional writes: a store that honours them refuses. */
-    if (rc == 0 || rc == -ESTALE) {
-        rc = mark(store, error);
-        preparation->ignores_conditions = rc == 0;
-    }
     if (rc == -EACCES || rc == -EROFS)
         return error_prefix(error, rc, "cannot write to the archive (--read-only only reads)");
-    if (rc < 0 && rc != -ESTALE)
-        return rc;
-    check_tags(store);
-    return 0;
+    return rc == -ESTALE ? 0 : rc;
 }

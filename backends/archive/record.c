@@ -11,6 +11,8 @@
 #define DATA_FOLDER ARCHIVE_OWN "/data"
 #define PART_INFIX "/part/"
 #define UPDATE_ATTEMPTS 16
+/* A record that is made and deleted meanwhile also looks unchanged. */
+#define REFUSALS 3
 #define HEAVY_WEIGHT 100000
 
 static void free_garbage(void *item)
@@ -18,7 +20,15 @@ static void free_garbage(void *item)
     struct garbage *garbage = item;
     g_free(garbage->key);
     g_free(garbage->etag);
+    g_free(garbage->owner);
     g_free(garbage);
+}
+
+void reference_free(void *reference)
+{
+    g_free(((struct reference *)reference)->key);
+    g_free(((struct reference *)reference)->etag);
+    g_free(reference);
 }
 
 struct record *record_new(const char *directory, const char *name)
@@ -28,6 +38,7 @@ struct record *record_new(const char *directory, const char *name)
     record->name = g_strdup(name);
     record->manifests = manifest_array_new();
     record->garbage = g_ptr_array_new_with_free_func(free_garbage);
+    record->references = g_ptr_array_new_with_free_func(reference_free);
     return record;
 }
 
@@ -39,7 +50,10 @@ struct record *record_copy(const struct record *record)
     FOR_EACH (struct manifest, manifest, record->manifests)
         g_ptr_array_add(copy->manifests, manifest_copy(manifest));
     FOR_EACH (struct garbage, garbage, record->garbage)
-        record_add_garbage(copy, garbage->key, &garbage->id, garbage->etag);
+        record_add_garbage(copy, garbage->key, &garbage->id, garbage->etag)->owner =
+            g_strdup(garbage->owner);
+    FOR_EACH (struct reference, reference, record->references)
+        record_add_reference(copy, reference);
     return copy;
 }
 
@@ -56,6 +70,7 @@ static void clear_record(void *box)
     g_free(record->etag);
     g_ptr_array_unref(record->manifests);
     g_ptr_array_unref(record->garbage);
+    g_ptr_array_unref(record->references);
 }
 
 void record_unref(struct record *record)
@@ -118,11 +133,28 @@ void record_retire(struct record *record, struct manifest *manifest, enum manife
     manifest->expires = expires;
 }
 
-void record_add_garbage(struct record *record, const char *key, const struct token *id,
-                        const char *etag)
+struct garbage *record_add_garbage(struct record *record, const char *key, const struct token *id,
+                                   const char *etag)
 {
-    struct garbage garbage = {g_strdup(key), *id, g_strdup(etag)};
-    g_ptr_array_add(record->garbage, g_memdup2(&garbage, sizeof garbage));
+    struct garbage *garbage = g_new(struct garbage, 1);
+    *garbage = (struct garbage){g_strdup(key), *id, g_strdup(etag), NULL};
+    g_ptr_array_add(record->garbage, garbage);
+    return garbage;
+}
+
+void record_add_reference(struct record *record, const struct reference *reference)
+{
+    struct reference copy = {reference->referrer, g_strdup(reference->key), reference->id,
+                             g_strdup(reference->etag)};
+    g_ptr_array_add(record->references, g_memdup2(&copy, sizeof copy));
+}
+
+GHashTable *record_referred_keys(const struct record *record)
+{
+    GHashTable *keys = g_hash_table_new(g_str_hash, g_str_equal);
+    FOR_EACH (struct reference, reference, record->references)
+        g_hash_table_add(keys, reference->key);
+    return keys;
 }
 
 char *record_hashed_key(const char *folder, const char *name, const char *ending)
@@ -138,7 +170,7 @@ char *record_part_name(const char *name, const struct token *round, unsigned ran
 
 char *record_folder(const char *directory)
 {
-    return record_hashed_key(ARCHIVE_OWN "/records", directory, "");
+    return record_hashed_key(RECORD_FOLDER, directory, "");
 }
 
 char *record_key(const char *directory, const char *name)
@@ -160,6 +192,17 @@ char *record_spare_key(const struct entry *entry)
     return path_join(DATA_FOLDER, entry->id.text);
 }
 
+static int version_of(const struct record *record)
+{
+    bool newer = record->references->len > 0 || g_str_has_suffix(record->name, RECORD_LOOSE_SUFFIX);
+    FOR_EACH (struct manifest, manifest, record->manifests)
+        FOR_EACH (struct entry, entry, manifest->entries)
+            newer |= entry->owner != NULL;
+    FOR_EACH (struct garbage, garbage, record->garbage)
+        newer |= garbage->owner != NULL;
+    return newer ? RECORD_VERSION : ARCHIVE_VERSION;
+}
+
 json_t *record_to_json(const struct record *record, enum json_form form)
 {
     json_t *manifests = json_array();
@@ -167,35 +210,44 @@ json_t *record_to_json(const struct record *record, enum json_form form)
         json_array_append_new(manifests, manifest_to_json(manifest, form));
     json_t *garbage = json_array();
     FOR_EACH (struct garbage, item, record->garbage)
-        json_array_append_new(garbage, json_pack("{ss ss ss*}", "key", item->key, "id",
-                                                 item->id.text, "etag", item->etag));
-    return json_pack("{si ss ss sI so so ss*}", "version", ARCHIVE_VERSION, "directory",
+        json_array_append_new(garbage,
+                              json_pack("{ss ss ss* ss*}", "key", item->key, "id", item->id.text,
+                                        "etag", item->etag, "owner", item->owner));
+    json_t *references = record->references->len ? json_array() : NULL;
+    FOR_EACH (struct reference, item, record->references)
+        json_array_append_new(references,
+                              json_pack("{ss ss ss ss}", "referrer", item->referrer.text, "key",
+                                        item->key, "id", item->id.text, "etag", item->etag));
+    return json_pack("{si ss ss sI so so so* ss*}", "version", version_of(record), "directory",
                      record->directory, "name", record->name, "sequence",
                      (json_int_t)record->sequence, "manifests", manifests, "garbage", garbage,
-                     "etag", form == FORM_LOCAL ? record->etag : NULL);
+                     "references", references, "etag", form == FORM_LOCAL ? record->etag : NULL);
 }
 
-/* A record may only name, and so only ever delete, objects of its own directory. */
-static bool may_name(const struct record *record, const char *key)
+/* A record may only own, and so only ever delete, objects of its own directory. */
+static bool may_name(const struct record *record, const char *key, const char *owner)
 {
-    return path_is_plain(key) &&
-           (path_within(key, ARCHIVE_OWN) ? path_within(key, DATA_FOLDER)
-                                          : path_within(key, record->directory));
+    if (!key || !path_is_plain(key) ||
+        (owner && !(path_is_plain(owner) && path_within(owner, RECORD_FOLDER))))
+        return false;
+    return path_within(key, ARCHIVE_OWN) ? path_within(key, DATA_FOLDER)
+                                         : owner || path_within(key, record->directory);
 }
 
 static int check_manifest(const struct record *record, const struct manifest *manifest,
                           enum json_form form, struct error *error)
 {
-    if (manifest->kind == KIND_LOOSE && form == FORM_ARCHIVE)
-        return error_set(error, -EBADMSG, "a loose file has no record");
+    bool loose = manifest->kind == KIND_LOOSE;
+    if (form == FORM_ARCHIVE && loose != g_str_has_suffix(record->name, RECORD_LOOSE_SUFFIX))
+        return error_set(error, -EBADMSG, "its kind does not fit its name");
     if (manifest->partial && !strstr(record->name, PART_INFIX))
         return error_set(error, -EBADMSG, "it holds only one node's part of a save");
     FOR_EACH (struct entry, entry, manifest->entries) {
         g_autofree char *own = record_own_key(record, entry);
         if (path_within(own, ARCHIVE_OWN))
             return error_set(error, -EBADMSG, "'%s' is a reserved name", own);
-        if (entry->type == ENTRY_FILE && manifest->kind != KIND_LOOSE &&
-            (!entry->key || !may_name(record, entry->key)))
+        if (entry->type == ENTRY_FILE && !(loose && form == FORM_LOCAL) &&
+            !may_name(record, entry->key, entry->owner))
             return error_set(error, -EBADMSG, "'%s' has no key that is its own", entry->path);
     }
     return 0;
@@ -219,10 +271,20 @@ static int lists_from_json(json_t *json, enum json_form form, struct record *rec
     json_array_foreach (json_object_get(json, "garbage"), i, item) {
         const char *key = json_string_value(json_object_get(item, "key"));
         struct token id;
-        if (!key || !may_name(record, key) ||
+        const char *owner = json_get_text(item, "owner");
+        if (!may_name(record, key, owner) ||
             !token_parse(json_string_value(json_object_get(item, "id")), &id))
             return error_set(error, -EBADMSG, "it would delete an object that is not its own");
-        record_add_garbage(record, key, &id, json_string_value(json_object_get(item, "etag")));
+        record_add_garbage(record, key, &id, json_get_text(item, "etag"))->owner = g_strdup(owner);
+    }
+    json_array_foreach (json_object_get(json, "references"), i, item) {
+        struct reference reference = {.key = (char *)json_get_text(item, "key"),
+                                      .etag = (char *)json_get_text(item, "etag")};
+        if (!may_name(record, reference.key, NULL) || !reference.etag ||
+            !token_parse(json_get_text(item, "id"), &reference.id) ||
+            !token_parse(json_get_text(item, "referrer"), &reference.referrer))
+            return error_set(error, -EBADMSG, "it would keep an object that is not its own");
+        record_add_reference(record, &reference);
     }
     return 0;
 }
@@ -230,11 +292,11 @@ static int lists_from_json(json_t *json, enum json_form form, struct record *rec
 int record_from_json(json_t *json, enum json_form form, struct record **record, struct error *error)
 {
     json_int_t version = json_integer_value(json_object_get(json, "version"));
-    if (version > ARCHIVE_VERSION)
+    if (version > RECORD_VERSION)
         return error_set(error, -EPROTONOSUPPORT,
                          "it has format version %lld, newer than this ckptfs reads (%d); upgrade "
                          "ckptfs",
-                         version, ARCHIVE_VERSION);
+                         version, RECORD_VERSION);
 
     const char *directory;
     const char *name;
@@ -319,7 +381,7 @@ static int write_record(struct store *store, struct record *record, struct error
 {
     g_autofree char *key = record_key(record->directory, record->name);
     g_autofree char *replaced = g_steal_pointer(&record->etag);
-    if (record->manifests->len == 0 && record->garbage->len == 0)
+    if (record->manifests->len + record->garbage->len + record->references->len == 0)
         return store->ops->remove(store, key, replaced, error);
 
     record->sequence++;
@@ -352,6 +414,7 @@ static bool same_content(const struct record *left, const struct record *right)
 int record_update(struct store *store, struct record **record, record_edit *edit, void *context,
                   struct error *error)
 {
+    int refusals = 0;
     for (int attempt = 0; attempt < UPDATE_ATTEMPTS; attempt++) {
         auto_record struct record *edited = record_copy(*record);
         int rc = edit(edited, context, error);
@@ -367,10 +430,17 @@ int record_update(struct store *store, struct record **record, record_edit *edit
         rc = record_load(store, edited->directory, edited->name, &latest, error);
         if (rc < 0)
             return rc;
+        bool unchanged = g_strcmp0(latest->etag, (*record)->etag) == 0;
         replace(record, latest);
         /* If a write's reply was lost, its retry is refused because the first attempt succeeded. */
         if (same_content(latest, edited))
             return 0;
+        if (unchanged && ++refusals == REFUSALS)
+            return error_set(
+                error, -EPROTO,
+                "%s refuses a write of its record (HTTP 412), although the condition is "
+                "true; see `ckptfs doctor`",
+                store->location);
     }
     return error_set(error, -EAGAIN, "other nodes keep changing its record");
 }

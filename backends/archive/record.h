@@ -14,7 +14,13 @@
     (-ENODATA) /* a local file could not be read for upload, or changed meanwhile */
 
 #define ARCHIVE_VERSION 1
+/* Of a record that has to do with references, which an older ckptfs must leave alone. */
+#define RECORD_VERSION 2
 #define ARCHIVE_OWN ".ckptfs"
+#define RECORD_FOLDER ARCHIVE_OWN "/records"
+#define RECORD_LOOSE_SUFFIX "/file"
+#define CONFLICT_FOLDER ARCHIVE_OWN "/conflicts"
+#define TRIAL_FOLDER ARCHIVE_OWN "/doctor"
 #define JOB_FOLDER ARCHIVE_OWN "/jobs"
 #define JOB_ROUNDS JOB_FOLDER "/rounds"
 #define JOB_ROLLS JOB_FOLDER "/rolls"
@@ -28,8 +34,19 @@
 struct garbage {
     char *key;
     struct token id;
-    char *etag; /* NULL if it may never have been written */
+    char *etag;  /* NULL if it may never have been written */
+    char *owner; /* as in an entry; if set, only the reference is to go */
 };
+
+/* An entry, usually of another record, that refers to an object of this one. */
+struct reference {
+    struct token referrer;
+    char *key; /* these three are the object's */
+    struct token id;
+    char *etag;
+};
+
+void reference_free(void *reference);
 
 struct record {
     char *directory;
@@ -38,6 +55,7 @@ struct record {
     int64_t sequence; /* counts changes, so that no two versions are alike */
     GPtrArray *manifests;
     GPtrArray *garbage;
+    GPtrArray *references;
 };
 
 struct record *record_new(const char *directory, const char *name);
@@ -63,8 +81,12 @@ GHashTable *record_files(const struct record *record);
  * wrote in the same round go to the trash. */
 void record_retire(struct record *record, struct manifest *manifest, enum manifest_state state,
                    int64_t expires);
-void record_add_garbage(struct record *record, const char *key, const struct token *id,
-                        const char *etag);
+/* The result is borrowed. */
+struct garbage *record_add_garbage(struct record *record, const char *key, const struct token *id,
+                                   const char *etag);
+void record_add_reference(struct record *record, const struct reference *reference);
+/* The set of the keys that are referred to. The caller unrefs it. */
+GHashTable *record_referred_keys(const struct record *record);
 
 /* Keys, which the caller frees: the folder of a directory's records, one record, an entry's own
  * path, and its spare key. An object is kept at its spare key while its own path is taken, or while

@@ -31,7 +31,7 @@ const char *record_scan_own_part(const char *key)
 void record_scan_visit(void *context, const struct store_item *item)
 {
     const char *own = record_scan_own_part(item->key);
-    if (!own || !path_within(own, ARCHIVE_OWN "/records") || !g_str_has_suffix(own, ".json"))
+    if (!own || !path_within(own, RECORD_FOLDER) || !g_str_has_suffix(own, ".json"))
         return;
     struct scanned_record entry = {
         .key = g_strdup(item->key),

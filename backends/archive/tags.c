@@ -68,31 +68,52 @@ int tags_read(struct store *store, const char *key, char ***tags, struct error *
 struct retagging {
     struct store *store;
     const struct manifest *manifest;
+    const GPtrArray *entries;
 };
 
 static int retag(void *context, size_t index, struct error *error)
 {
     const struct retagging *retagging = context;
     struct store *store = retagging->store;
-    const struct entry *entry = retagging->manifest->entries->pdata[index];
+    const struct entry *entry = retagging->entries->pdata[index];
     g_auto(GStrv) tags = NULL;
     int rc = entry->key ? store->ops->get_tags(store, entry->key, &tags, error) : 0;
     char **role = find_slot(tags, TAG_ROLE);
-    if (rc < 0 || !role)
-        return rc;
+    g_autofree char *wanted = role_tag(retagging->manifest);
+    /* AWS gives the tags of a cold object, but not every server does. */
+    if (rc < 0 || !role || g_str_equal(*role, wanted))
+        return rc == STORE_COLD ? 0 : rc;
     g_free(*role);
-    *role = role_tag(retagging->manifest);
+    *role = g_steal_pointer(&wanted);
     return store->ops->set_tags(store, entry->key, tags, error);
+}
+
+static int retag_all(struct store *store, const struct manifest *manifest, const GPtrArray *entries,
+                     struct error *error)
+{
+    int rc = store->ops->get_tags
+                 ? parallel_run(entries->len, ARCHIVE_WIDTH, retag,
+                                &(struct retagging){store, manifest, entries}, error)
+                 : 0;
+    if (rc == -EACCES)
+        log_warning("lifecycle rules will not know of a pin or a rename: %s", error->message);
+    return rc == -EOPNOTSUPP || rc == -EACCES ? 0 : rc;
 }
 
 int tags_follow_pin(struct store *store, const struct manifest *before,
                     const struct manifest *manifest, struct error *error)
 {
-    if (!store->ops->get_tags || !before || before->pinned == manifest->pinned)
-        return 0;
-    int rc = parallel_run(manifest->entries->len, ARCHIVE_WIDTH, retag,
-                          &(struct retagging){store, manifest}, error);
-    if (rc == -EACCES)
-        log_warning("lifecycle rules will not know that a pin has changed: %s", error->message);
-    return rc == -EOPNOTSUPP || rc == -EACCES ? 0 : rc;
+    return before && before->pinned != manifest->pinned
+               ? retag_all(store, manifest, manifest->entries, error)
+               : 0;
+}
+
+int tags_follow_references(struct store *store, const struct manifest *manifest,
+                           const GPtrArray *entries, struct error *error)
+{
+    g_autoptr(GPtrArray) referring = g_ptr_array_new();
+    FOR_EACH (struct entry, entry, entries)
+        if (entry->owner)
+            g_ptr_array_add(referring, entry);
+    return retag_all(store, manifest, referring, error);
 }

@@ -26,3 +26,6 @@ int tags_read(struct store *store, const char *key, char ***tags, struct error *
 /* If `manifest` pins or unpins `before` (which may be NULL), changes the role of its objects. */
 int tags_follow_pin(struct store *store, const struct manifest *before,
                     const struct manifest *manifest, struct error *error);
+/* The same for those of its `entries` that refer to an object, which may have had another role. */
+int tags_follow_references(struct store *store, const struct manifest *manifest,
+                           const GPtrArray *entries, struct error *error);

@@ -6,8 +6,9 @@
  *      keys, which frees their paths.
  *   4. Current objects under spare keys move to their own paths.
  * A move is a copy, one change of the record, and then the old key is garbage. So every manifest
- * can be read whole at every moment. Step 3 leaves out objects that are not in standard storage:
- * they may be cold, and a copy would cost their retrieval and the rest of their minimum duration.
+ * can be read whole at every moment. No object moves that has left standard storage: it may be
+ * cold, and a copy would cost its retrieval and the rest of its minimum duration. Where moves are
+ * dear, step 3 frees only the paths that step 4 wants.
  */
 #include "backends/archive/tidy.h"
 
@@ -16,7 +17,9 @@
 
 #include "backends/archive/archive.h"
 #include "backends/archive/object.h"
+#include "backends/archive/reference.h"
 #include "backends/archive/tags.h"
+#include "base/clock.h"
 #include "base/parallel.h"
 #include "base/path.h"
 #include "base/scope.h"
@@ -50,11 +53,17 @@ static GHashTable *index_files(const struct record *record, bool only_current)
 static int discard(struct record *record, const GPtrArray *dropped)
 {
     g_autoptr(GHashTable) seen = index_files(record, false);
+    g_autoptr(GHashTable) referred = record_referred_keys(record);
     FOR_EACH (struct manifest, manifest, dropped)
         FOR_EACH (struct entry, entry, manifest->entries) {
             if (entry->type != ENTRY_FILE || g_hash_table_contains(seen, entry->id.text))
                 continue;
             g_hash_table_insert(seen, entry->id.text, entry);
+            if (entry->owner)
+                record_add_garbage(record, entry->key, &entry->id, entry->etag)->owner =
+                    g_strdup(entry->owner);
+            if (entry->owner || g_hash_table_contains(referred, entry->key))
+                continue;
             /* A move that was cut short leaves a copy under the other key. */
             g_autofree char *other = path_within(entry->key, ARCHIVE_OWN)
                                          ? record_own_key(record, entry)
@@ -76,29 +85,36 @@ static int drop_finished(struct record *record, void *context, struct error *err
 
 struct sweep {
     struct store *store;
-    const struct record *record;
+    GPtrArray *garbage;
     GHashTable *live;
+    GHashTable *copied;
 };
 
 static int delete_garbage(void *context, size_t index, struct error *error)
 {
     const struct sweep *sweep = context;
     struct store *store = sweep->store;
-    const struct garbage *garbage = sweep->record->garbage->pdata[index];
-    const struct entry *live = g_hash_table_lookup(sweep->live, garbage->id.text);
-    if (live && g_str_equal(live->key, garbage->key))
+    const struct garbage *garbage = sweep->garbage->pdata[index];
+    if (garbage->owner)
         return 0;
-
     auto_object struct store_object object = {0};
     int rc = store->ops->head(store, garbage->key, &object, error);
     if (rc == -ENOENT)
         return garbage->etag ? 0 : store->ops->upload_abort(store, garbage->key, NULL, error);
     /* Identify the object by the id in its note if it has one, because two objects with the same
      * bytes can have the same ETag. */
-    if (rc == 0 && (object.note ? object_has_id(&object, &garbage->id)
+    if (rc < 0 || !(object.note ? object_has_id(&object, &garbage->id)
                                 : g_strcmp0(object.etag, garbage->etag) == 0))
-        rc = store->ops->remove(store, garbage->key, object.etag, error);
-    return rc;
+        return rc;
+    rc = store->ops->remove(store, garbage->key, object.etag, error);
+
+    /* A versioned bucket would go on billing it. Only a version that has a copy is deleted. */
+    const struct entry *moved = g_hash_table_lookup(sweep->live, garbage->id.text);
+    bool has_copy = moved ? moved->etag != NULL
+                          : sweep->copied && g_hash_table_contains(sweep->copied, garbage->id.text);
+    return rc == 0 && object.version && has_copy
+               ? store->ops->remove_version(store, garbage->key, object.version, error)
+               : rc;
 }
 
 static int strike_garbage(struct record *record, void *context, struct error *error G_GNUC_UNUSED)
@@ -110,40 +126,51 @@ static int strike_garbage(struct record *record, void *context, struct error *er
     return 1;
 }
 
-static int sweep_garbage(struct store *store, struct record **record, struct error *error)
+int archive_sweep(struct store *store, struct record **record, GHashTable *copied,
+                  struct error *error)
 {
     int rc = 0;
     while (rc == 0 && (*record)->garbage->len > 0) {
         auto_record struct record *swept = record_ref(*record);
         g_autoptr(GHashTable) live = index_files(swept, false);
-        struct sweep sweep = {store, swept, live};
-        rc = parallel_run(swept->garbage->len, ARCHIVE_WIDTH, delete_garbage, &sweep, error);
-        if (rc == 0)
-            rc = record_update(store, record, strike_garbage, swept, error);
+        g_autoptr(GPtrArray) dead = g_ptr_array_new();
+        FOR_EACH (struct garbage, garbage, swept->garbage) {
+            const struct entry *entry = g_hash_table_lookup(live, garbage->id.text);
+            if (!entry || !g_str_equal(entry->key, garbage->key))
+                g_ptr_array_add(dead, garbage);
+        }
+        rc = parallel_run(dead->len, ARCHIVE_WIDTH, delete_garbage, &(struct sweep){store, dead, live, copied}, error)
+                 ?: reference_drop(store, dead, error)
+                 ?: record_update(store, record, strike_garbage, swept, error);
     }
     return rc;
 }
 
 /* Copies of the entries that should move to their own paths, or else away from them. */
-static GPtrArray *find_misplaced(const struct record *record, bool inward)
+static GPtrArray *find_misplaced(const struct store *store, const struct record *record,
+                                 bool inward)
 {
     GPtrArray *misplaced = g_ptr_array_new_with_free_func((GDestroyNotify)entry_free);
     g_autoptr(GHashTable) current = index_files(record, true);
     g_autoptr(GHashTable) seen = g_hash_table_new(g_str_hash, g_str_equal);
-    g_autoptr(GHashTable) held = g_hash_table_new(g_str_hash, g_str_equal);
+    g_autoptr(GHashTable) held = record_referred_keys(record);
     FOR_EACH (struct manifest, manifest, record->manifests)
         FOR_EACH (struct entry, entry, manifest->entries)
             if (entry->stays)
                 g_hash_table_add(held, entry->key);
+    g_autoptr(GHashTable) wanted = manifest_paths(record_find(record, MANIFEST_CURRENT));
     FOR_EACH (struct manifest, manifest, record->manifests)
         FOR_EACH (struct entry, entry, manifest->entries) {
-            if (manifest->state == MANIFEST_INTENT || !entry->etag || entry->stays ||
+            if (manifest->state == MANIFEST_INTENT || !entry->etag ||
+                g_hash_table_contains(held, entry->key) ||
                 g_hash_table_contains(current, entry->id.text) != inward ||
                 path_within(entry->key, ARCHIVE_OWN) != inward)
                 continue;
             g_autofree char *own = record_own_key(record, entry);
-            if (!(inward && g_hash_table_contains(held, own)) &&
-                g_hash_table_add(seen, entry->id.text))
+            bool useful =
+                inward ? !g_hash_table_contains(held, own)
+                       : !store_moves_are_dear(store) || g_hash_table_contains(wanted, entry->path);
+            if (useful && g_hash_table_add(seen, entry->id.text))
                 g_ptr_array_add(misplaced, entry_copy(entry));
         }
     return misplaced;
@@ -159,11 +186,14 @@ struct move {
 
 /* An object stays at its key if it has left standard storage, or if a lifecycle rule has deleted
  * it. */
-static int decide_stay(struct store *store, struct entry *entry, struct error *error)
+static int decide_stay(struct store *store, struct entry *entry, bool inward, struct error *error)
 {
     auto_object struct store_object object = {0};
     int rc = store->ops->head(store, entry->key, &object, error);
-    entry->stays = rc == -ENOENT || (rc == 0 && object.storage != STORE_STANDARD);
+    /* On some buckets, every object begins in another class. */
+    bool aged =
+        object.storage != STORE_STANDARD && (!inward || clock_wall() - object.modified > DAY);
+    entry->stays = (rc == -ENOENT && !inward) || (rc == 0 && aged);
     return rc == -ENOENT ? 0 : rc;
 }
 
@@ -171,7 +201,7 @@ static int copy_entry(void *context, size_t index, struct error *error)
 {
     struct move *move = context;
     struct entry *entry = move->entries->pdata[index];
-    int rc = move->inward ? 0 : decide_stay(move->store, entry, error);
+    int rc = decide_stay(move->store, entry, move->inward, error);
     if (rc < 0 || entry->stays)
         return rc;
 
@@ -184,6 +214,12 @@ static int copy_entry(void *context, size_t index, struct error *error)
     char *etag = NULL;
     if (rc == 0)
         rc = object_copy(move->store, entry, key, &entry->id, &write, &etag, error);
+    auto_object struct store_object rival = {0};
+    if (rc == -ESTALE && move->store->ops->head(move->store, key, &rival, error) == -ENOENT)
+        return error_set(error, -EPROTO,
+                         "%s refuses a copy to %s (HTTP 412), although that key is free; see "
+                         "`ckptfs doctor`",
+                         move->store->location, key);
     if (rc == -ESTALE || rc == -ENOENT || rc == OBJECT_GONE || rc == STORE_COLD) {
         move->blocked = true;
         return 0;
@@ -206,11 +242,12 @@ static int record_moves(struct record *record, void *context, struct error *erro
 
     guint garbage_before = record->garbage->len;
     bool marked = false;
+    g_autoptr(GHashTable) referred = record_referred_keys(record);
     g_autoptr(GHashTable) seen = g_hash_table_new(g_str_hash, g_str_equal);
     FOR_EACH (struct manifest, manifest, record->manifests)
         FOR_EACH (struct entry, entry, manifest->entries) {
             const struct entry *copy = g_hash_table_lookup(copies, entry->id.text);
-            if (!copy)
+            if (!copy || g_hash_table_contains(referred, entry->key))
                 continue;
             bool first = g_hash_table_add(seen, entry->id.text);
             bool same_key = g_str_equal(copy->key, entry->key);
@@ -232,13 +269,13 @@ static int record_moves(struct record *record, void *context, struct error *erro
 static int move_objects(struct store *store, struct record **record, bool inward, bool *blocked,
                         struct error *error)
 {
-    g_autoptr(GPtrArray) entries = find_misplaced(*record, inward);
+    g_autoptr(GPtrArray) entries = find_misplaced(store, *record, inward);
     struct move move = {store, *record, inward, entries, false};
     int rc = parallel_run(entries->len, ARCHIVE_WIDTH, copy_entry, &move, error);
     *blocked |= move.blocked;
     if (rc == 0)
         rc = record_update(store, record, record_moves, &move, error);
-    return rc < 0 ? rc : sweep_garbage(store, record, error);
+    return rc < 0 ? rc : archive_sweep(store, record, NULL, error);
 }
 
 int archive_tidy(struct store *store, struct record **record, const struct tidying *tidying,
@@ -256,7 +293,7 @@ int archive_tidy(struct store *store, struct record **record, const struct tidyi
     bool blocked = false;
     rc = record_update(store, record, drop_finished, (void *)tidying, error);
     if (rc == 0)
-        rc = sweep_garbage(store, record, error);
+        rc = archive_sweep(store, record, tidying->copied, error);
     if (rc == 0)
         rc = move_objects(store, record, false, &blocked, error);
     if (rc == 0)
@@ -268,13 +305,14 @@ int archive_tidy(struct store *store, struct record **record, const struct tidyi
     return rc;
 }
 
-bool archive_is_untidy(const struct record *record, const struct tidying *tidying)
+bool archive_is_untidy(const struct store *store, const struct record *record,
+                       const struct tidying *tidying)
 {
     FOR_EACH (struct manifest, manifest, record->manifests)
         if (is_finished(manifest, tidying))
             return true;
-    g_autoptr(GPtrArray) outward = find_misplaced(record, false);
-    g_autoptr(GPtrArray) inward = find_misplaced(record, true);
+    g_autoptr(GPtrArray) outward = find_misplaced(store, record, false);
+    g_autoptr(GPtrArray) inward = find_misplaced(store, record, true);
     return record->garbage->len + outward->len + inward->len > 0;
 }
 
@@ -298,5 +336,5 @@ int archive_purge(struct store *store, struct record **record, GPtrArray *doomed
 {
     auto_record struct record *judged = record_ref(*record);
     int rc = record_update(store, record, drop_doomed, &(struct purge){judged, doomed}, error);
-    return rc < 0 ? rc : sweep_garbage(store, record, error);
+    return rc < 0 ? rc : archive_sweep(store, record, NULL, error);
 }

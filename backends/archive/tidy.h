@@ -7,3 +7,6 @@
  * record has changed since it was read, they stay. `*record` becomes the latest version seen. */
 int archive_purge(struct store *store, struct record **record, GPtrArray *doomed,
                   struct error *error);
+/* Deletes its garbage. `copied` is as in struct tidying. */
+int archive_sweep(struct store *store, struct record **record, GHashTable *copied,
+                  struct error *error);

@@ -1,5 +1,6 @@
-/* The S3 store, from the top down: object.c, list.c and multipart.c turn operations into requests;
- * request.c signs and repeats them; verdict.c says what each reply means; http.c moves the bytes.
+/* The S3 store, from the top down: object.c, copy.c, list.c and multipart.c turn operations into
+ * requests; request.c signs and repeats them; reply.c says what each reply means; http.c moves the
+ * bytes.
  */
 #pragma once
 
@@ -28,9 +29,6 @@ struct s3_store {
     pthread_mutex_t mutex;
     char region[S3_REGION_SIZE]; /* under `mutex` */
     _Atomic int64_t clock_offset;
-    _Atomic bool tags_refused;
-    _Atomic bool checksums_refused;
-    _Atomic bool needs_md5; /* on a PUT of an object */
 };
 
 /* request.c */
@@ -38,19 +36,28 @@ struct s3_store {
 /* For a PUT or POST, which must state a length. */
 static const struct store_body s3_no_body = {.data = ""};
 
+/* A header that is left out for a server with this quirk. One that refuses it is found to have it.
+ */
+struct s3_option {
+    enum store_quirk quirk;
+    const char *name;
+    char *value;
+};
+
 struct s3_request {
     /* Set by the caller. */
     const char *method;
     const char *key; /* NULL for the bucket */
     struct s3_fields query;
     struct s3_fields headers;
+    struct s3_option options[8];
     const struct store_body *body;
-    bool body_is_xml;        /* in memory, signed, and not counted as object bytes */
-    bool tagged;             /* creates an object, which gets the tags and the encryption */
-    const char *tagging;     /* from s3_tagging(), if it is `tagged` */
-    bool copies;             /* would keep the tags of its source unless told not to */
-    bool bare_404;           /* a 404 without a body means -ENOENT */
-    bool needs_etag;         /* a reply without one did not come from the store */
+    const struct store_write *conditions; /* to check again if it is throttled; may be NULL */
+    bool body_is_xml;                     /* in memory, signed, and not counted as object bytes */
+    bool creates;                         /* an object, which gets the encryption */
+    bool blind;                           /* only the server judges its conditions */
+    bool bare_404;                        /* a 404 without a body means -ENOENT */
+    bool needs_etag;                      /* a reply without one did not come from the store */
     const char *permission;  /* the IAM action to name if denied, unless mounts need it too */
     const char *root;        /* the element that the reply must be, or NULL */
     const char *root_alias;  /* moto's name for it, where that differs */
@@ -62,6 +69,7 @@ struct s3_request {
     int64_t work; /* extra time that the server may be silent, as during a copy */
 
     /* Of the latest attempt. */
+    unsigned dropped; /* a bit for each quirk whose options were left out */
     struct http_exchange exchange;
     struct s3_store *s3;
     struct s3_credentials *credentials;
@@ -76,6 +84,9 @@ struct s3_request {
  * Repeats the request until it succeeds, fails for good, or has made no progress for the timeout.
  */
 int s3_send(struct store *store, struct s3_request *request, struct error *error);
+/* Copies `value`. NULL adds nothing. */
+void s3_add_option(struct s3_request *request, enum store_quirk quirk, const char *name,
+                   const char *value);
 void s3_request_clear(struct s3_request *request);
 #define auto_request __attribute__((cleanup(s3_request_clear)))
 
@@ -83,7 +94,7 @@ void s3_request_clear(struct s3_request *request);
 int s3_refuse(const struct store *store, const char *key, int code, const char *reason,
               struct error *error);
 
-/* verdict.c */
+/* reply.c */
 
 /* 0, or -EAGAIN if the same request may yet succeed, or a failure of store.h. Parses the reply into
  * `xml` and explains a failure in `reason`. */
@@ -92,8 +103,14 @@ int s3_judge(struct s3_request *request);
 int s3_judge_local_failure(struct s3_request *request, int rc);
 /* Whether the latest reply was an error with this <Code>. */
 bool s3_error_is(const struct s3_request *request, const char *code);
-/* Whether it may mean only that the server lacks a feature that the request used. */
+/* Whether it asks for fewer requests. */
+bool s3_is_throttled(const struct s3_request *request);
+/* Whether it says that the server lacks something that the request used. */
+bool s3_feature_unknown(const struct s3_request *request);
+/* Whether it may mean only that. */
 bool s3_feature_refused(const struct s3_request *request);
+/* A bit for each quirk that could explain it. */
+unsigned s3_suspect_quirks(const struct s3_request *request);
 /* Whether other credentials might be accepted. */
 bool s3_credentials_refused(const struct s3_request *request);
 
@@ -104,10 +121,23 @@ char *s3_bare_etag(const char *text);
 /* Sets `*etag`, unless `etag` is NULL, from the header or the XML of a reply that `needs_etag`. */
 void s3_take_etag(const struct s3_request *request, char **etag);
 char *s3_encode_crc(uint32_t crc32c);
-void s3_add_etag(struct s3_request *request, const char *header, const char *etag);
+/* For a header. NULL gives NULL. */
+char *s3_etag_field(const char *etag, bool quoted);
+/* NULL unless the bucket is versioned. */
+char *s3_version_of(const struct http_exchange *reply);
 int s3_add_note(struct s3_request *request, const char *note, struct error *error);
-void s3_add_copy_source(struct store *store, struct s3_request *request,
-                        const struct store_object *source);
+/* Looks before writing, for conditions that a server may overlook. This is not atomic, so the write
+ * still carries them. -ENOENT if `if_match` finds no key. */
+int s3_look_first(struct store *store, const char *key, const struct store_write *write,
+                  struct error *error);
+/* The same, whatever the server. */
+int s3_check_conditions(struct store *store, const char *key, const struct store_write *write,
+                        struct error *error);
+/* The request has its key and its body. */
+int s3_send_put(struct store *store, struct s3_request *request, const struct store_write *write,
+                char **etag, struct error *error);
+/* Of the request's body. */
+int s3_add_md5(struct store *store, struct s3_request *request, struct error *error);
 /* Sends a request that writes a key, under the conditions of `write`, which may be NULL. */
 int s3_send_write(struct store *store, struct s3_request *request, const struct store_write *write,
                   char **etag, struct error *error);
@@ -127,9 +157,24 @@ int s3_read(struct store *store, const char *key, const char *if_match, uint64_t
             uint64_t length, store_sink *sink, void *context, struct error *error);
 int s3_put(struct store *store, const char *key, const struct store_body *body,
            const struct store_write *write, char **etag, struct error *error);
+int s3_remove(struct store *store, const char *key, const char *if_match, struct error *error);
+
+int s3_remove_version(struct store *store, const char *key, const char *version,
+                      struct error *error);
+
+/* copy.c */
+
+#define S3_COPY_WIDTH 8
+
 int s3_copy(struct store *store, const char *from, uint64_t size, const char *to,
             const struct store_write *write, char **etag, struct error *error);
-int s3_remove(struct store *store, const char *key, const char *if_match, struct error *error);
+int s3_copy_object(struct store *store, const struct store_object *source, const char *to,
+                   const struct store_write *write, bool in_parts, char **etag,
+                   struct error *error);
+
+/* probe.c */
+
+int s3_probe(struct store *store, const char *key, bool thorough, struct error *error);
 
 /* restore.c */
 
@@ -164,8 +209,12 @@ int s3_list_uploads(struct store *store, const char *key, GPtrArray *uploads, st
 
 /* tags.c */
 
-/* The x-amz-tagging header for `write`, which may be NULL; NULL if there are no tags. */
-char *s3_tagging(struct store *store, const struct store_write *write);
+/* For a request that creates an object. `write` may be NULL. Returns whether it has tags. */
+bool s3_describe_object(struct store *store, struct s3_request *request,
+                        const struct store_write *write);
+/* Sets the tags of a write that has been made, if the server has dropped them, as Ceph does for
+ * copies and multipart uploads. A failure is ignored, since the object is stored. */
+void s3_mend_tags(struct store *store, const char *key, const struct store_write *write);
 int s3_get_tags(struct store *store, const char *key, char ***tags, struct error *error);
 int s3_set_tags(struct store *store, const char *key, char **tags, struct error *error);
 
@@ -178,8 +227,10 @@ int s3_set_lifecycle(struct store *store, const struct store_lifecycle *lifecycl
 
 /* multipart.c */
 
-int s3_copy_in_parts(struct store *store, const struct store_object *source, const char *to,
-                     const struct store_write *write, char **etag, struct error *error);
+void s3_add_part(struct s3_request *request, const char *upload, unsigned number);
+/* Without `checked`, its parts need no checksums. */
+int s3_begin(struct store *store, const char *key, const struct store_write *write, bool checked,
+             char **upload, struct error *error);
 int s3_upload_begin(struct store *store, const char *key, const struct store_write *write,
                     char **upload, struct error *error);
 int s3_upload_part(struct store *store, const char *key, const char *upload, unsigned number,

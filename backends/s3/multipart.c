@@ -1,19 +1,14 @@
-/* Multipart uploads, and copies of objects too large for one request. */
+/* Multipart uploads. */
 #include <inttypes.h>
-#include <stdatomic.h>
 
 #include "backends/s3/internal.h"
 #include "backends/store_rules.h"
 #include "base/crc32c.h"
-#include "base/log.h"
-#include "base/number.h"
-#include "base/parallel.h"
 #include "base/scope.h"
 
 /* Prefixes the id of an upload that was begun without checksums, so that a process that resumes the
  * upload knows to leave them out. */
 #define UNCHECKED "unchecked:"
-#define COPY_WIDTH 8
 
 static bool is_checked(const char *upload)
 {
@@ -26,9 +21,10 @@ static void add_upload_id(struct s3_request *request, const char *upload)
                   upload + (is_checked(upload) ? 0 : strlen(UNCHECKED)));
 }
 
-static void add_part_number(struct s3_request *request, size_t number)
+void s3_add_part(struct s3_request *request, const char *upload, unsigned number)
 {
-    g_autofree char *text = g_strdup_printf("%zu", number);
+    g_autofree char *text = g_strdup_printf("%u", number);
+    add_upload_id(request, upload);
     s3_fields_add(&request->query, "partNumber", text);
 }
 
@@ -40,28 +36,28 @@ static int confirm_upload_id(struct s3_request *request)
                      request->server);
 }
 
-/* -EOPNOTSUPP if the server may have refused only the checksums. */
-static int begin(struct store *store, const char *key, const struct store_write *write,
-                 bool checked, char **upload, struct error *error)
+int s3_begin(struct store *store, const char *key, const struct store_write *write, bool checked,
+             char **upload, struct error *error)
 {
-    g_autofree char *tagging = s3_tagging(store, write);
     auto_request struct s3_request request = {
         .method = "POST",
         .key = key,
         .body = &s3_no_body,
-        .tagged = true,
-        .tagging = tagging,
         .root = "InitiateMultipartUploadResult",
         .confirm = confirm_upload_id,
     };
     s3_fields_add(&request.query, "uploads", "");
+    s3_describe_object(store, &request, write);
+    checked &= !store_has(store, QUIRK_NO_CHECKSUMS) && !store_has(store, QUIRK_NO_PART_CHECKSUMS);
     if (checked) {
-        s3_fields_add(&request.headers, "x-amz-checksum-algorithm", "CRC32C");
-        s3_fields_add(&request.headers, "x-amz-checksum-type", "FULL_OBJECT");
+        s3_add_option(&request, QUIRK_NO_PART_CHECKSUMS, "x-amz-checksum-algorithm", "CRC32C");
+        s3_add_option(&request, QUIRK_NO_WHOLE_CHECKSUM, "x-amz-checksum-type", "FULL_OBJECT");
     }
-    int rc = s3_add_note(&request, write ? write->note : NULL, error);
-    if (rc < 0 || (rc = s3_send(store, &request, error)) < 0)
-        return checked && s3_feature_refused(&request) ? -EOPNOTSUPP : rc;
+    int rc =
+        s3_add_note(&request, write ? write->note : NULL, error) ?: s3_send(store, &request, error);
+    if (rc < 0)
+        return rc;
+    checked &= !(request.dropped & 1U << QUIRK_NO_PART_CHECKSUMS);
     *upload = g_strconcat(checked ? "" : UNCHECKED, xml_text(request.xml, "UploadId"), NULL);
     return 0;
 }
@@ -69,16 +65,7 @@ static int begin(struct store *store, const char *key, const struct store_write 
 int s3_upload_begin(struct store *store, const char *key, const struct store_write *write,
                     char **upload, struct error *error)
 {
-    struct s3_store *s3 = (struct s3_store *)store;
-    int rc = begin(store, key, write, !s3->checksums_refused, upload, error);
-    if (rc != -EOPNOTSUPP)
-        return rc;
-    rc = begin(store, key, write, false, upload, error);
-    if (rc == 0 && !atomic_exchange(&s3->checksums_refused, true))
-        log_warning("%s refuses CRC32C on multipart uploads, so they are checked only as they are "
-                    "sent and when they are read back",
-                    store->location);
-    return rc;
+    return s3_begin(store, key, write, true, upload, error);
 }
 
 int s3_upload_part(struct store *store, const char *key, const char *upload, unsigned number,
@@ -86,11 +73,13 @@ int s3_upload_part(struct store *store, const char *key, const char *upload, uns
                    struct error *error)
 {
     auto_request struct s3_request request = {.method = "PUT", .key = key, .body = body};
-    add_upload_id(&request, upload);
-    add_part_number(&request, number);
+    s3_add_part(&request, upload, number);
     g_autofree char *crc = is_checked(upload) ? s3_encode_crc(body->crc32c) : NULL;
-    s3_fields_add(&request.headers, "x-amz-checksum-crc32c", crc);
+    s3_add_option(&request, QUIRK_NO_PART_CHECKSUMS, "x-amz-checksum-crc32c", crc);
     int rc = store_check_part(number, part_size, body->length, error);
+    if (rc == 0 && (!crc || store_has(store, QUIRK_NO_PART_CHECKSUMS) ||
+                    store_has(store, QUIRK_IGNORES_CHECKSUMS)))
+        rc = s3_add_md5(store, &request, error);
     return rc < 0 ? rc : s3_send_write(store, &request, NULL, etag, error);
 }
 
@@ -109,13 +98,24 @@ static GString *list_parts(const struct store_part *parts, unsigned count, bool 
     return g_string_append(xml, "</CompleteMultipartUpload>");
 }
 
-int s3_upload_finish(struct store *store, const char *key, const char *upload,
-                     const struct store_part *parts, unsigned count,
-                     const struct store_write *write, char **etag, struct error *error)
+/* Ceph 16 leaves the ETag out of its reply to the end of an upload. */
+static int look_up_etag(struct store *store, const char *key, uint64_t size,
+                        const struct store_write *write, char **etag, struct error *error)
 {
-    int rc = store_check_part(count, 0, 0, error);
-    if (rc < 0)
-        return rc;
+    auto_object struct store_object object = {0};
+    int rc = s3_head(store, key, &object, error);
+    if (rc == 0 &&
+        (object.size != size || (write && write->note && g_strcmp0(object.note, write->note) != 0)))
+        return s3_refuse(store, key, -ESTALE, "has been replaced", error);
+    *etag = g_steal_pointer(&object.etag);
+    return rc;
+}
+
+/* -EOPNOTSUPP if the server may have refused only the parts' checksums. */
+static int finish(struct store *store, const char *key, const char *upload, bool checked,
+                  const struct store_part *parts, unsigned count, const struct store_write *write,
+                  char **etag, struct error *error)
+{
     uint64_t size = 0;
     uint32_t crc32c = 0;
     for (unsigned i = 0; i < count; i++) {
@@ -123,7 +123,7 @@ int s3_upload_finish(struct store *store, const char *key, const char *upload,
         crc32c = crc32c_join(crc32c, parts[i].crc32c, parts[i].length);
     }
 
-    g_autoptr(GString) xml = list_parts(parts, count, is_checked(upload));
+    g_autoptr(GString) xml = list_parts(parts, count, checked);
     struct store_body body = {xml->str, .length = xml->len,
                               .crc32c = crc32c_extend(0, xml->str, xml->len)};
     auto_request struct s3_request request = {
@@ -133,18 +133,39 @@ int s3_upload_finish(struct store *store, const char *key, const char *upload,
         .body_is_xml = true,
         .root = "CompleteMultipartUploadResult",
         .root_alias = "CompleteMultipartUploadResponse",
-        .work = s3_work_time(size) / COPY_WIDTH,
+        .work = s3_work_time(size) / S3_COPY_WIDTH,
     };
     add_upload_id(&request, upload);
     s3_fields_add(&request.headers, "content-type", "application/xml");
-    if (is_checked(upload)) {
+    if (checked) {
         g_autofree char *crc = s3_encode_crc(crc32c);
         g_autofree char *size_text = g_strdup_printf("%" PRIu64, size);
-        s3_fields_add(&request.headers, "x-amz-checksum-crc32c", crc);
-        s3_fields_add(&request.headers, "x-amz-checksum-type", "FULL_OBJECT");
-        s3_fields_add(&request.headers, "x-amz-mp-object-size", size_text);
+        s3_add_option(&request, QUIRK_NO_WHOLE_CHECKSUM, "x-amz-checksum-crc32c", crc);
+        s3_add_option(&request, QUIRK_NO_WHOLE_CHECKSUM, "x-amz-checksum-type", "FULL_OBJECT");
+        s3_add_option(&request, QUIRK_NO_WHOLE_CHECKSUM, "x-amz-mp-object-size", size_text);
     }
-    return s3_send_write(store, &request, write, etag, error);
+    int rc = s3_send_write(store, &request, write, etag, error);
+    if (rc == 0 && etag && !*etag)
+        return look_up_etag(store, key, size, write, etag, error);
+    return rc < 0 && checked &&
+                   (s3_feature_refused(&request) || s3_error_is(&request, "MalformedXML"))
+               ? -EOPNOTSUPP
+               : rc;
+}
+
+int s3_upload_finish(struct store *store, const char *key, const char *upload,
+                     const struct store_part *parts, unsigned count,
+                     const struct store_write *write, char **etag, struct error *error)
+{
+    bool checked = is_checked(upload) && !store_has(store, QUIRK_NO_PART_CHECKSUMS);
+    int rc = store_check_part(count, 0, 0, error)
+                 ?: finish(store, key, upload, checked, parts, count, write, etag, error);
+    if (rc == -EOPNOTSUPP &&
+        (rc = finish(store, key, upload, false, parts, count, write, etag, error)) == 0)
+        store_learn(store, QUIRK_NO_PART_CHECKSUMS);
+    if (rc == 0)
+        s3_mend_tags(store, key, write);
+    return rc;
 }
 
 static int abort_one(struct store *store, const char *key, const char *upload, struct error *error)
@@ -166,7 +187,6 @@ static int abort_page(struct store *store, const char *key, GHashTable *seen, st
     auto_request struct s3_request request = {.method = "GET",
                                               .root = "ListMultipartUploadsResult"};
     s3_fields_add(&request.query, "uploads", "");
-    s3_fields_add(&request.query, "encoding-type", "url");
     s3_fields_add(&request.query, "prefix", full_key);
     int rc = s3_send(store, &request, error);
     if (rc < 0)
@@ -174,12 +194,9 @@ static int abort_page(struct store *store, const char *key, GHashTable *seen, st
 
     int count = 0;
     FOR_EACH (struct xml, entry, request.xml->children) {
-        g_autofree char *listed = s3_listed_key(request.xml, entry, "Key");
         const char *upload = xml_text(entry, "UploadId");
-        /* SeaweedFS says that it has encoded the keys, but has not. */
-        bool ours =
-            g_strcmp0(listed, full_key) == 0 || g_strcmp0(xml_text(entry, "Key"), full_key) == 0;
-        if (!upload || !ours || !g_hash_table_add(seen, g_strdup(upload)))
+        if (!upload || g_strcmp0(xml_text(entry, "Key"), full_key) != 0 ||
+            !g_hash_table_add(seen, g_strdup(upload)))
             continue;
         rc = abort_one(store, key, upload, error);
         if (rc < 0)
@@ -201,63 +218,5 @@ int s3_upload_abort(struct store *store, const char *key, const char *upload, st
         do
             rc = abort_page(store, key, seen, error);
         while (rc > 0);
-    return rc;
-}
-
-struct copy {
-    struct store *store;
-    const struct store_object *source;
-    const char *to;
-    const char *upload;
-    uint64_t part_size;
-    struct store_part *parts;
-};
-
-static int copy_part(void *context, size_t index, struct error *error)
-{
-    const struct copy *copy = context;
-    struct store_part *part = &copy->parts[index];
-    uint64_t first = index * copy->part_size;
-    part->length = MIN(copy->part_size, copy->source->size - first);
-
-    auto_request struct s3_request request = {
-        .method = "PUT",
-        .key = copy->to,
-        .body = &s3_no_body,
-        .root = "CopyPartResult",
-        .work = s3_work_time(part->length),
-    };
-    g_autofree char *range =
-        g_strdup_printf("bytes=%" PRIu64 "-%" PRIu64, first, first + part->length - 1);
-    s3_fields_add(&request.headers, "x-amz-copy-source-range", range);
-    s3_add_copy_source(copy->store, &request, copy->source);
-    add_upload_id(&request, copy->upload);
-    add_part_number(&request, index + 1);
-    return s3_send_write(copy->store, &request, NULL, &part->etag, error);
-}
-
-int s3_copy_in_parts(struct store *store, const struct store_object *source, const char *to,
-                     const struct store_write *write, char **etag, struct error *error)
-{
-    g_autofree char *upload = NULL;
-    int rc = begin(store, to, write, false, &upload, error);
-    if (rc < 0)
-        return rc;
-
-    uint64_t part_size =
-        MAX(((struct s3_store *)store)->copy_part_size, source->size / STORE_MAX_PARTS + 1);
-    unsigned count = (unsigned)divide_up(source->size, part_size);
-    g_autofree struct store_part *parts = g_new0(struct store_part, count);
-    struct copy copy = {store, source, to, upload, part_size, parts};
-    rc = parallel_run(count, COPY_WIDTH, copy_part, &copy, error);
-    if (rc == 0)
-        rc = s3_upload_finish(store, to, upload, parts, count, write, etag, error);
-    /* An earlier try that was cut short has left its parts, and can no longer finish. */
-    if (rc == 0 && write->if_absent)
-        (void)s3_upload_abort(store, to, NULL, NULL);
-    if (rc < 0 && rc != -ETIMEDOUT)
-        (void)abort_one(store, to, upload, NULL);
-    for (unsigned i = 0; i < count; i++)
-        g_free(parts[i].etag);
     return rc;
 }

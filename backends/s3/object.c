@@ -7,6 +7,7 @@
 #include "base/crc32c.h"
 #include "base/file.h"
 
+#define CRC_HEADER "x-amz-checksum-crc32c"
 #define NOTE_HEADER "x-amz-meta-ckptfs"
 /* The slowest that a working server is taken to copy, in bytes a second. */
 #define SLOWEST_COPY (16 << 20)
@@ -30,14 +31,17 @@ void s3_take_etag(const struct s3_request *request, char **etag)
                                            : http_header(&request->exchange, "etag"));
 }
 
-void s3_add_etag(struct s3_request *request, const char *header, const char *etag)
+char *s3_etag_field(const char *etag, bool quoted)
 {
-    if (!etag)
-        return;
     /* The ETag may come from an untrusted record, so it must not be able to inject a line break
      * into the header. */
-    g_autofree char *quoted = g_strdelimit(g_strdup_printf("\"%s\"", etag), "\r\n", '?');
-    s3_fields_add(&request->headers, header, quoted);
+    return etag ? g_strdelimit(g_strdup_printf(quoted ? "\"%s\"" : "%s", etag), "\r\n", '?') : NULL;
+}
+
+char *s3_version_of(const struct http_exchange *reply)
+{
+    const char *version = http_header(reply, "x-amz-version-id");
+    return version && *version && !g_str_equal(version, "null") ? g_strdup(version) : NULL;
 }
 
 char *s3_encode_crc(uint32_t crc32c)
@@ -97,6 +101,7 @@ int s3_head(struct store *store, const char *key, struct store_object *object, s
         .size = size,
         .modified = clock_from_timespec((struct timespec){.tv_sec = MAX(modified, 0)}),
         .note = read_note(http_header(reply, NOTE_HEADER)),
+        .version = s3_version_of(reply),
     };
     s3_take_etag(&request, &object->etag);
     s3_class_from_head(reply, object);
@@ -227,15 +232,17 @@ int s3_read(struct store *store, const char *key, const char *if_match, uint64_t
     g_autofree char *bytes =
         g_strdup_printf("bytes=%" PRIu64 "-%" PRIu64, offset, offset + length - 1);
     s3_fields_add(&request.headers, "range", bytes);
-    s3_add_etag(&request, "if-match", if_match);
+    g_autofree char *expected = s3_etag_field(if_match, true);
+    s3_fields_add(&request.headers, "if-match", expected);
     int rc = s3_send(store, &request, error);
     if (range.sink_failure < 0)
         return error_system(error, range.sink_failure, "cannot keep what was fetched");
     return rc;
 }
 
-static int add_md5(struct s3_request *request, const struct store_body *body)
+int s3_add_md5(struct store *store, struct s3_request *request, struct error *error)
 {
+    const struct store_body *body = request->body;
     g_autoptr(GChecksum) md5 = g_checksum_new(G_CHECKSUM_MD5);
     if (body->data)
         g_checksum_update(md5, body->data, (gssize)body->length);
@@ -244,7 +251,8 @@ static int add_md5(struct s3_request *request, const struct store_body *body)
         size_t count = MIN(sizeof buffer, body->length - done);
         int rc = file_read_exactly(body->fd, buffer, count, body->offset + done);
         if (rc < 0)
-            return rc;
+            return s3_refuse(store, request->key, s3_judge_local_failure(request, rc),
+                             request->reason.message, error);
         g_checksum_update(md5, buffer, (gssize)count);
     }
     gsize length = sizeof buffer;
@@ -259,11 +267,10 @@ int s3_send_xml(struct store *store, struct s3_request *request, const char *xml
 {
     struct store_body body = {xml, .length = strlen(xml)};
     body.crc32c = crc32c_extend(0, xml, body.length);
-    (void)add_md5(request, &body);
     s3_fields_add(&request->headers, "content-type", "application/xml");
     request->body = &body;
     request->body_is_xml = true;
-    int rc = s3_send(store, request, error);
+    int rc = s3_add_md5(store, request, error) ?: s3_send(store, request, error);
     request->body = NULL;
     return rc;
 }
@@ -272,18 +279,13 @@ int s3_send_optional(struct store *store, struct s3_request *request, const char
                      struct error *error)
 {
     int rc = xml ? s3_send_xml(store, request, xml, error) : s3_send(store, request, error);
-    int status = request->exchange.status;
-    bool lacking = status == 501 || status == 405 || s3_error_is(request, "NotImplemented");
-    return rc < 0 && lacking ? -EOPNOTSUPP : rc;
+    return rc < 0 && s3_feature_unknown(request) ? -EOPNOTSUPP : rc;
 }
 
-/* Looks before writing, for conditions that servers other than AWS overlook: MinIO lets If-Match
- * pass on a missing key, and ignores conditions on a copy or a deletion. This is not atomic, so the
- * write still carries them. -ENOENT if `if_match` finds no key. */
-static int look_first(struct store *store, const char *key, const struct store_write *write,
-                      struct error *error)
+int s3_check_conditions(struct store *store, const char *key, const struct store_write *write,
+                        struct error *error)
 {
-    if (!((struct s3_store *)store)->settings.host || !(write->if_absent || write->if_match))
+    if (!write->if_absent && !write->if_match)
         return 0;
     auto_object struct store_object current = {0};
     int rc = s3_head(store, key, &current, error);
@@ -294,18 +296,61 @@ static int look_first(struct store *store, const char *key, const struct store_w
     return 0;
 }
 
+/* MinIO lets If-Match pass on a missing key, and ignores conditions on a copy or a deletion. */
+int s3_look_first(struct store *store, const char *key, const struct store_write *write,
+                  struct error *error)
+{
+    bool trusted = !((struct s3_store *)store)->settings.host && store_has_conditions(store) &&
+                   !store_has(store, QUIRK_CONDITIONS_ON_PUT_ONLY);
+    return trusted ? 0 : s3_check_conditions(store, key, write, error);
+}
+
+static bool is_plain_put(const struct s3_request *request)
+{
+    return g_str_equal(request->method, "PUT") && !request->root;
+}
+
+static int send_conditional(struct store *store, struct s3_request *request,
+                            const struct store_write *write, struct error *error)
+{
+    if (store_has(store, QUIRK_REFUSES_CONDITIONS) || !(write->if_absent || write->if_match))
+        return s3_send(store, request, error);
+    bool quoted = !store_has(store, QUIRK_BARE_ETAGS);
+    g_autofree char *etag = s3_etag_field(write->if_match, quoted);
+    enum store_quirk lack =
+        is_plain_put(request) ? QUIRK_REFUSES_CONDITIONS : QUIRK_CONDITIONS_ON_PUT_ONLY;
+    s3_add_option(request, lack, "if-none-match", write->if_absent ? "*" : NULL);
+    s3_add_option(request, lack, "if-match", etag);
+    int rc = s3_send(store, request, error);
+    if (rc != -ESTALE || !etag || !quoted || !((struct s3_store *)store)->settings.host ||
+        s3_look_first(store, request->key, write, NULL) < 0)
+        return rc;
+
+    /* The condition is true, so the server may have compared the quotes too, as Ceph does. */
+    struct s3_option *option = request->options;
+    while (!g_str_equal(option->name, "if-match"))
+        option++;
+    g_free(option->value);
+    option->value = s3_etag_field(write->if_match, false);
+    rc = s3_send(store, request, error);
+    if (rc == 0)
+        store_learn(store, QUIRK_BARE_ETAGS);
+    return rc;
+}
+
 int s3_send_write(struct store *store, struct s3_request *request, const struct store_write *write,
                   char **etag, struct error *error)
 {
     write = write ?: &store_plain_write;
-    int rc = write->if_match ? look_first(store, request->key, write, error) : 0;
+    /* The probe has tried only If-None-Match on a plain PUT. */
+    bool proven = !write->if_match && is_plain_put(request) && store_has_conditions(store);
+    int rc = proven || request->blind ? 0 : s3_look_first(store, request->key, write, error);
     if (rc < 0)
         return rc == -ENOENT ? -ESTALE : rc;
 
-    request->needs_etag = true;
-    s3_fields_add(&request->headers, "if-none-match", write->if_absent ? "*" : NULL);
-    s3_add_etag(request, "if-match", write->if_match);
-    rc = s3_send(store, request, error);
+    request->needs_etag = g_str_equal(request->method, "PUT");
+    request->conditions = is_plain_put(request) && !request->blind ? write : NULL;
+    rc = send_conditional(store, request, write, error);
     if (rc == 0)
         s3_take_etag(request, etag);
     return rc < 0 && write->if_match && s3_error_is(request, "NoSuchKey") ? -ESTALE : rc;
@@ -322,98 +367,54 @@ static int confirm_encryption(struct s3_request *request)
                      request->server);
 }
 
+int s3_send_put(struct store *store, struct s3_request *request, const struct store_write *write,
+                char **etag, struct error *error)
+{
+    request->method = "PUT";
+    request->confirm = confirm_encryption;
+    s3_describe_object(store, request, write);
+    g_autofree char *crc = s3_encode_crc(request->body->crc32c);
+    s3_add_option(request, QUIRK_NO_CHECKSUMS, CRC_HEADER, crc);
+    bool unchecked = store_has(store, QUIRK_NEEDS_MD5) || store_has(store, QUIRK_NO_CHECKSUMS) ||
+                     store_has(store, QUIRK_IGNORES_CHECKSUMS);
+    int rc = unchecked ? s3_add_md5(store, request, error) : 0;
+    if (rc == 0)
+        rc = s3_add_note(request, write ? write->note : NULL, error);
+    if (rc == 0)
+        rc = s3_send_write(store, request, write, etag, error);
+    /* A server that has checked it says so. */
+    if (rc == 0 && !store_has(store, QUIRK_NO_CHECKSUMS) &&
+        !http_header(&request->exchange, CRC_HEADER))
+        store_learn(store, QUIRK_IGNORES_CHECKSUMS);
+    return rc;
+}
+
 int s3_put(struct store *store, const char *key, const struct store_body *body,
            const struct store_write *write, char **etag, struct error *error)
 {
-    g_autofree char *tagging = s3_tagging(store, write);
-    auto_request struct s3_request request = {.method = "PUT",
-                                              .key = key,
-                                              .body = body,
-                                              .tagged = true,
-                                              .tagging = tagging,
-                                              .confirm = confirm_encryption};
-    g_autofree char *crc = s3_encode_crc(body->crc32c);
-    s3_fields_add(&request.headers, "x-amz-checksum-crc32c", crc);
-    int rc = ((struct s3_store *)store)->needs_md5 ? add_md5(&request, body) : 0;
-    if (rc < 0) {
-        rc = s3_judge_local_failure(&request, rc);
-        return s3_refuse(store, key, rc, request.reason.message, error);
-    }
-    rc = s3_add_note(&request, write ? write->note : NULL, error);
-    return rc < 0 ? rc : s3_send_write(store, &request, write, etag, error);
-}
-
-void s3_add_copy_source(struct store *store, struct s3_request *request,
-                        const struct store_object *source)
-{
-    const struct s3_settings *settings = &((struct s3_store *)store)->settings;
-    g_autofree char *full_key = path_join(settings->prefix, source->key);
-    g_autofree char *path = g_strconcat("/", settings->bucket, "/", full_key, NULL);
-    g_autofree char *encoded = s3_encode_path(path);
-    s3_fields_add(&request->headers, "x-amz-copy-source", encoded);
-    s3_add_etag(request, "x-amz-copy-source-if-match", source->etag);
-}
-
-static int copy_object(struct store *store, const struct store_object *source, const char *to,
-                       const struct store_write *write, char **etag, struct error *error)
-{
-    int rc = write->if_absent ? look_first(store, to, write, error) : 0;
-    if (rc < 0)
-        return rc;
-    if (source->size > ((struct s3_store *)store)->max_single_copy)
-        return s3_copy_in_parts(store, source, to, write, etag, error);
-
-    g_autofree char *tagging = s3_tagging(store, write);
-    auto_request struct s3_request request = {
-        .method = "PUT",
-        .key = to,
-        .body = &s3_no_body,
-        .tagged = true,
-        .tagging = tagging,
-        .copies = true,
-        .root = "CopyObjectResult",
-        .work = s3_work_time(source->size),
-    };
-    s3_add_copy_source(store, &request, source);
-    s3_fields_add(&request.headers, "x-amz-metadata-directive", "REPLACE");
-    rc = s3_add_note(&request, write->note, error);
-    return rc < 0 ? rc : s3_send_write(store, &request, write, etag, error);
-}
-
-int s3_copy(struct store *store, const char *from, uint64_t size, const char *to,
-            const struct store_write *write, char **etag, struct error *error)
-{
-    write = write ?: &store_plain_write;
-    auto_object struct store_object source = {0};
-    int rc = s3_head(store, from, &source, error);
-    if (rc < 0)
-        return rc;
-    if (source.size != size)
-        return s3_refuse(store, from, -ESTALE, "does not have the expected size", error);
-    rc = copy_object(store, &source, to, write, etag, error);
-    if (rc != -ESTALE || !((struct s3_store *)store)->settings.host || !strchr(source.etag, '-'))
-        return rc;
-
-    /* SeaweedFS refuses a copy that is conditional on a multipart source's own ETag. So copy
-     * without the condition, and check the source's ETag before and after. */
-    const struct store_write unchanged = {.if_match = source.etag};
-    const struct store_object unpinned = {.key = source.key, .size = size};
-    g_autofree char *written = NULL;
-    rc = look_first(store, from, &unchanged, error)
-             ?: copy_object(store, &unpinned, to, write, &written, error);
-    if (rc == 0 && !g_str_equal(from, to))
-        rc = look_first(store, from, &unchanged, error);
-    if (rc == 0 && etag)
-        *etag = g_steal_pointer(&written);
-    return rc;
+    auto_request struct s3_request request = {.key = key, .body = body};
+    return s3_send_put(store, &request, write, etag, error);
 }
 
 int s3_remove(struct store *store, const char *key, const char *if_match, struct error *error)
 {
     auto_request struct s3_request request = {.method = "DELETE", .key = key};
-    s3_add_etag(&request, "if-match", if_match);
-    int rc = look_first(store, key, &(struct store_write){.if_match = if_match}, error);
-    if (rc == 0)
-        rc = s3_send(store, &request, error);
+    const struct store_write write = {.if_match = if_match};
+    int rc = s3_look_first(store, key, &write, error)
+                 ?: send_conditional(store, &request, &write, error);
     return rc == -ENOENT ? 0 : rc;
+}
+
+int s3_remove_version(struct store *store, const char *key, const char *version,
+                      struct error *error)
+{
+    auto_request struct s3_request request = {.method = "DELETE", .key = key};
+    s3_fields_add(&request.query, "versionId", version);
+    int rc = store_has(store, QUIRK_KEEPS_VERSIONS) ? 0 : s3_send(store, &request, error);
+    if (rc == -ENOENT || s3_error_is(&request, "NoSuchVersion"))
+        return 0;
+    if (rc != -EACCES && rc != -EINVAL)
+        return rc;
+    store_learn(store, QUIRK_KEEPS_VERSIONS);
+    return 0;
 }

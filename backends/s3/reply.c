@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <string.h>
 
+#include "backends/s3/aws.h"
 #include "backends/s3/internal.h"
 
 #define CHECK_ENDPOINT "check --endpoint or AWS_ENDPOINT_URL"
@@ -36,11 +37,6 @@ static const struct {
     {"InvalidBucketName", -EINVAL, "the server does not allow this bucket name: correct it"},
 };
 
-static const char *const passing_errors[] = {
-    "InternalError",  "SlowDown", "ServiceUnavailable", "RequestTimeout", "OperationAborted",
-    "IncompleteBody", NULL,
-};
-
 static const char *const checksum_errors[] = {
     "BadDigest",
     "InvalidDigest",
@@ -59,10 +55,44 @@ bool s3_error_is(const struct s3_request *request, const char *code)
     return g_strcmp0(error_code(request), code) == 0;
 }
 
+bool s3_is_throttled(const struct s3_request *request)
+{
+    int status = request->exchange.status;
+    return status == 429 || status == 503 || aws_error_is_throttling(error_code(request));
+}
+
+bool s3_feature_unknown(const struct s3_request *request)
+{
+    int status = request->exchange.status;
+    return status == 501 || status == 405 || s3_error_is(request, "NotImplemented");
+}
+
+/* A server that does not know a copy of a part takes it for the upload of an empty part. */
+static bool took_copy_for_upload(const struct s3_request *request)
+{
+    return g_strcmp0(request->root, "CopyPartResult") == 0 && request->exchange.status == 200 &&
+           request->text->len == 0 && http_header(&request->exchange, "etag");
+}
+
 bool s3_feature_refused(const struct s3_request *request)
 {
-    return request->exchange.status == 501 || s3_error_is(request, "NotImplemented") ||
+    return s3_feature_unknown(request) || took_copy_for_upload(request) ||
            s3_error_is(request, "InvalidArgument") || s3_error_is(request, "InvalidRequest");
+}
+
+unsigned s3_suspect_quirks(const struct s3_request *request)
+{
+    const char *code = error_code(request) ?: "";
+    /* Only a plain statement lets a condition go, and only the probe those of a PUT. */
+    if (s3_feature_refused(request))
+        return (1U << (s3_feature_unknown(request) ? QUIRK_REFUSES_CONDITIONS
+                                                   : QUIRK_CONDITIONS_ON_PUT_ONLY)) -
+               1;
+    if (g_str_equal(code, "InvalidTag") || g_str_equal(code, "AccessDenied"))
+        return 1U << QUIRK_NO_TAGS;
+    return request->body_is_xml && g_strv_contains(checksum_errors, code)
+               ? 1U << QUIRK_NO_WHOLE_CHECKSUM
+               : 0;
 }
 
 bool s3_credentials_refused(const struct s3_request *request)
@@ -142,6 +172,8 @@ static int judge_page(struct s3_request *request)
     const char *server = request->server;
     if (status == 412 || status == 416)
         return error_set(reason, -ESTALE, "is not the object that was expected");
+    if (took_copy_for_upload(request))
+        return error_set(reason, -EOPNOTSUPP, "%s cannot copy in parts", server);
     if (status == 404 && request->bare_404 && request->exchange.error_page->len == 0)
         return error_set(reason, -ENOENT, "not found");
     if (status == 400 && !request->s3->settings.tls &&
@@ -163,7 +195,7 @@ static bool may_pass(const struct s3_request *request, const char *code)
 {
     int status = request->exchange.status;
     /* The body passed our own check, so a wrong checksum means that it was damaged on the way. */
-    return g_strv_contains(passing_errors, code) || g_strv_contains(checksum_errors, code) ||
+    return aws_error_may_pass(code) || g_strv_contains(checksum_errors, code) ||
            g_str_equal(code, "ConditionalRequestConflict") || (status >= 500 && status != 501) ||
            status == 408 || status == 429 || status < 300;
 }
@@ -205,7 +237,7 @@ static int judge_error(struct s3_request *request, const char *code)
         return error_set(reason, -ENOENT, "its upload met another write and must be made again");
 
     int status = request->exchange.status;
-    if (request->s3->settings.encryption && request->tagged &&
+    if (request->s3->settings.encryption && request->creates &&
         (status == 501 || g_ascii_strncasecmp(code, "kms", 3) == 0))
         return error_set(reason, may_pass(request, code) ? -EAGAIN : -EINVAL,
                          "%s answers %.64s (%.300s): check --sse and --sse-kms-key",

@@ -1,12 +1,11 @@
 /* A request is signed afresh for each attempt. After a failed attempt, one of three things happens.
- * If the reply shows what to change (region, clock, credentials, tags), it is retried at once. If
- * the fault may be temporary, it is retried after a pause. Otherwise it fails. */
+ * If the reply shows what to change (region, clock, credentials, options), it is retried at once.
+ * If the fault may be temporary, it is retried after a pause. Otherwise it fails. */
 #include <stdatomic.h>
 
 #include "backends/s3/internal.h"
 #include "backends/store_rules.h"
 #include "base/clock.h"
-#include "base/log.h"
 #include "base/scope.h"
 
 #define MAX_XML_REPLY (16 << 20)
@@ -22,8 +21,9 @@ struct course {
     uint64_t most_received;
     unsigned failures;
     unsigned adaptations;
-    bool tags_dropped;
-    bool renewed; /* credentials have been renewed since the last pause */
+    unsigned suspects; /* a bit for each quirk that could explain a refusal */
+    unsigned trial;    /* those of them that the next attempt assumes */
+    bool renewed;      /* credentials have been renewed since the last pause */
 };
 
 int s3_refuse(const struct store *store, const char *key, int code, const char *reason,
@@ -46,8 +46,21 @@ static void forget_attempt(struct s3_request *request)
     request->reason.message[0] = '\0';
 }
 
+void s3_add_option(struct s3_request *request, enum store_quirk quirk, const char *name,
+                   const char *value)
+{
+    struct s3_option *option = request->options;
+    while (option->name)
+        option++;
+    g_assert(option < request->options + G_N_ELEMENTS(request->options) - 1);
+    if (value)
+        *option = (struct s3_option){quirk, name, g_strdup(value)};
+}
+
 void s3_request_clear(struct s3_request *request)
 {
+    for (struct s3_option *option = request->options; option->name; option++)
+        g_clear_pointer(&option->value, g_free);
     forget_attempt(request);
     s3_fields_clear(&request->query);
     s3_fields_clear(&request->headers);
@@ -114,17 +127,19 @@ static int receive_text(struct http_exchange *exchange, const char *data, size_t
     return 0;
 }
 
-static bool sends_tags(const struct s3_request *request, const struct course *course)
-{
-    return request->tagging && !course->tags_dropped;
-}
-
-/* SeaweedFS stores an empty object for a PUT that is cut off before its body, and of all checksums
- * only an MD5 stops it. That is too slow to compute for servers that do not need it. */
+/* No reply shows these. SeaweedFS stores an empty object for a PUT that is cut off before its body,
+ * and of all checksums only an MD5 stops it, which is too slow for servers that do not need it. */
 static void note_server(const struct s3_request *request)
 {
-    if (g_str_has_prefix(http_header(&request->exchange, "server") ?: "", "SeaweedFS"))
-        request->s3->needs_md5 = true;
+    const char *server = http_header(&request->exchange, "server") ?: "";
+    g_autofree char *version = s3_version_of(&request->exchange);
+    bool seaweed = g_str_has_prefix(server, "SeaweedFS");
+    if (seaweed)
+        store_learn(&request->s3->store, QUIRK_NEEDS_MD5);
+    if (seaweed || (version && g_str_has_prefix(server, "MinIO")))
+        store_learn(&request->s3->store, QUIRK_LISTS_EMPTIED);
+    if (g_str_has_prefix(server, "WasabiS3"))
+        store_learn(&request->s3->store, QUIRK_BILLS_DELETED);
 }
 
 /* With `probe`, asks for the first byte of the key in place of a HEAD. */
@@ -146,15 +161,18 @@ static int attempt(struct s3_request *request, struct course *course, bool probe
     auto_fields struct s3_fields headers = {0};
     s3_fields_add(&headers, "host", host);
     s3_fields_add(&headers, "range", probe ? "bytes=0-0" : NULL);
-    if (request->tagged) {
+    if (request->creates) {
         s3_fields_add(&headers, "x-amz-server-side-encryption", s3->settings.encryption);
         s3_fields_add(&headers, "x-amz-server-side-encryption-aws-kms-key-id",
                       s3->settings.kms_key);
     }
-    if (sends_tags(request, course)) {
-        s3_fields_add(&headers, "x-amz-tagging", request->tagging);
-        s3_fields_add(&headers, "x-amz-tagging-directive", request->copies ? "REPLACE" : NULL);
-    }
+    request->dropped = s3->store.quirks | course->trial;
+    /* The whole's checksum is made from those of the parts. */
+    if (request->dropped & 1U << QUIRK_NO_PART_CHECKSUMS)
+        request->dropped |= 1U << QUIRK_NO_WHOLE_CHECKSUM;
+    for (const struct s3_option *option = request->options; option->name; option++)
+        if (!(request->dropped & 1U << option->quirk))
+            s3_fields_add(&headers, option->name, option->value);
     g_autoptr(GPtrArray) lines = signed_lines(request, &headers, method, path, query);
 
     int64_t left = MAX(course->deadline - clock_steady(), MIN(course->timeout, SECOND));
@@ -185,10 +203,13 @@ static int attempt_with_reason(struct s3_request *request, struct course *course
     if (!g_str_equal(request->method, "HEAD") || status < 300 || status >= 500 || status == 429)
         return rc;
     rc = attempt(request, course, true);
-    if (rc == 0 || rc == -ESTALE || rc == STORE_COLD)
-        return error_set(&request->reason, -EAGAIN, "HEAD gave %d for an object that exists",
-                         status);
-    return rc;
+    if (rc != 0 && rc != -ESTALE && rc != STORE_COLD)
+        return rc;
+    /* It may have been written between the two. */
+    return attempt(request, course, false) == 0
+               ? 0
+               : error_set(&request->reason, -EAGAIN, "HEAD gave %d for an object that exists",
+                           status);
 }
 
 static bool adopt_region(const struct s3_request *request)
@@ -224,22 +245,26 @@ static bool adopt_credentials(const struct s3_request *request, struct course *c
     return s3_keyring_reject(&request->s3->keyring, request->credentials);
 }
 
-static bool drop_tags(const struct s3_request *request, struct course *course)
+/* Tries each set of the suspected options in turn. Every set comes after its subsets, so the first
+ * that helps drops nothing that the server would have taken. */
+static bool drop_options(const struct s3_request *request, struct course *course)
 {
-    if (!sends_tags(request, course) ||
-        !(s3_feature_refused(request) || s3_error_is(request, "InvalidTag") ||
-          s3_error_is(request, "AccessDenied")))
+    unsigned suspects = s3_suspect_quirks(request);
+    for (const struct s3_option *option = request->options; option->name; option++)
+        course->suspects |= suspects & ~request->dropped & 1U << option->quirk;
+    unsigned next = (course->trial - course->suspects) & course->suspects;
+    if (!suspects || !next)
         return false;
-    course->tags_dropped = true;
+    course->trial = next;
     return true;
 }
 
 static bool adapt(const struct s3_request *request, struct course *course)
 {
-    if (!request->credentials || course->adaptations == MAX_ADAPTATIONS ||
-        !(adopt_region(request) || adopt_clock(request) || adopt_credentials(request, course) ||
-          drop_tags(request, course)))
+    if (!request->credentials || course->adaptations == MAX_ADAPTATIONS)
         return false;
+    if (!adopt_region(request) && !adopt_clock(request) && !adopt_credentials(request, course))
+        return drop_options(request, course);
     course->adaptations++;
     return true;
 }
@@ -269,13 +294,21 @@ static int back_off(struct s3_request *request, struct course *course)
     course->renewed = false;
     course->adaptations = 0;
     store->retries++;
+    if (s3_is_throttled(request))
+        store->throttled_at = clock_steady();
     if (store->on_fault) {
         struct error fault;
         s3_refuse(store, request->key, -EAGAIN, request->reason.message, &fault);
         store->on_fault(store->on_fault_context, fault.message);
     }
     int64_t pause = pace_backoff(course->failures++);
-    return pace_sleep(&request->s3->pace, MIN(pause, left));
+    int rc = pace_sleep(&request->s3->pace, MIN(pause, left));
+    /* Some stores take one write a second to a key. Nodes that have lost a race for it would queue
+     * up only to be refused. */
+    if (rc == 0 && request->conditions && s3_is_throttled(request) &&
+        s3_check_conditions(store, request->key, request->conditions, NULL) == -ESTALE)
+        return error_set(&request->reason, -ESTALE, "another node wrote it first");
+    return rc;
 }
 
 static int check_key(const struct s3_store *s3, const char *key, struct error *error)
@@ -300,7 +333,6 @@ int s3_send(struct store *store, struct s3_request *request, struct error *error
         .timeout = timeout,
         .deadline = clock_steady() + timeout,
         .stall_limit = CLAMP(timeout / 3, SHORTEST_STALL, LONGEST_FIRST_STALL),
-        .tags_dropped = s3->tags_refused,
     };
     do {
         rc = s3->pace.cancelled ? -ECANCELED : attempt_with_reason(request, &course);
@@ -311,10 +343,9 @@ int s3_send(struct store *store, struct s3_request *request, struct error *error
         return s3_refuse(store, request->key, rc,
                          rc == -ECANCELED ? "cancelled" : request->reason.message, error);
 
-    /* Blame the tags only now that the request has succeeded without them. */
-    if (course.tags_dropped && !atomic_exchange(&s3->tags_refused, true))
-        log_warning("%s refuses tags, so objects are stored without them; on AWS, check --tag and "
-                    "allow s3:PutObjectTagging",
-                    store->location);
+    /* Blame the options only now that the request has succeeded without them. */
+    for (enum store_quirk quirk = 0; quirk < QUIRK_COUNT; quirk++)
+        if (course.trial & 1U << quirk)
+            store_learn(store, quirk);
     return 0;
 }

@@ -20,6 +20,8 @@ struct paging {
     } markers[2];
     int (*confirm)(struct s3_request *request);
     int64_t timeout;
+    bool encoded; /* not for uploads: Ceph encodes them and does not say so, and SeaweedFS the
+                     reverse */
 };
 
 struct walk {
@@ -53,7 +55,7 @@ static int walk_pages(const struct paging *paging, struct walk *walk, struct err
                                                   .timeout = paging->timeout};
         markers = (struct s3_fields){0};
         s3_fields_add(&request.query, paging->subresource[0], paging->subresource[1]);
-        s3_fields_add(&request.query, "encoding-type", walk->key ? NULL : "url");
+        s3_fields_add(&request.query, "encoding-type", paging->encoded ? "url" : NULL);
         s3_fields_add(&request.query, "prefix", walk->prefix);
         int rc = s3_send_optional(walk->store, &request, NULL, error);
         if (rc < 0)
@@ -120,6 +122,7 @@ int s3_scan(struct store *store, const char *directory, store_visitor *visit, vo
         .subresource = {"list-type", "2"},
         .markers = {{"continuation-token", "NextContinuationToken", false}},
         .confirm = s3_confirm_page,
+        .encoded = true,
     };
     g_autofree char *prefix = s3_key_prefix(store, directory);
     return walk_pages(&objects, &(struct walk){store, NULL, prefix, take_object, visit, context},
@@ -135,6 +138,7 @@ int s3_scan_old_versions(struct store *store, store_visitor *visit, void *contex
         .subresource = {"versions", ""},
         .markers = {{"key-marker", "NextKeyMarker", true},
                     {"version-id-marker", "NextVersionIdMarker", false}},
+        .encoded = true,
     };
     /* A bucket that never had versions is not listed a second time. */
     auto_request struct s3_request request = {.method = "GET"};
@@ -159,9 +163,7 @@ static void take_upload(struct walk *walk, const struct xml *page, const struct 
 {
     const struct upload_search *search = walk->context;
     const char *id = xml_text(entry, "UploadId");
-    /* SeaweedFS says that it has encoded the keys, but has not. */
-    bool raw = search->key && g_strcmp0(xml_text(entry, "Key"), walk->prefix) == 0;
-    g_autofree char *key = raw ? g_strdup(search->key) : relative_key(walk->store, page, entry);
+    g_autofree char *key = relative_key(walk->store, page, entry);
     if (!id || !*id || !key || (search->key && !g_str_equal(key, search->key)))
         return;
     struct store_upload upload = {

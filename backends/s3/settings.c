@@ -11,8 +11,6 @@
 
 #define HOST_LABEL G_CSET_a_2_z G_CSET_DIGITS "-"
 #define MAX_BUCKET 255
-#define MAX_TAG_KEY 128
-#define MAX_TAG_VALUE 256
 
 static bool made_of(const char *text, const char *characters)
 {
@@ -35,6 +33,13 @@ static int read_location(const char *location, struct s3_settings *settings, str
         return error_set(error, -EINVAL,
                          "the archive must be s3://BUCKET/PREFIX, with only letters, digits, dots "
                          "and hyphens in BUCKET; name a server with --endpoint");
+
+    if (g_str_has_suffix(settings->bucket, "--x-s3") ||
+        g_str_has_suffix(settings->bucket, "--xa-s3"))
+        return error_set(error, -EINVAL,
+                         "%s is a directory bucket of S3 Express One Zone, which ckptfs does not "
+                         "support; use a general purpose bucket",
+                         settings->bucket);
 
     g_autofree char *prefix = g_strdup(bucket + length);
     g_auto(GStrv) names = g_strsplit(prefix, "/", -1);
@@ -158,38 +163,25 @@ static int read_ca_bundle(const struct s3_profile *profile, struct s3_settings *
 
 static int read_tags(char **tags, struct s3_settings *settings, struct error *error)
 {
-    if (!tags || !*tags)
-        return 0;
-    if (g_strv_length(tags) > STORE_MAX_TAGS)
-        return error_set(error, -EINVAL, "S3 takes at most %d tags: give fewer", STORE_MAX_TAGS);
-    g_autoptr(GString) header = g_string_new("");
-    for (; *tags; tags++) {
-        g_auto(GStrv) pair = g_strsplit(*tags, "=", 2);
-        if (!g_utf8_validate(*tags, -1, NULL) || g_strv_length(pair) != 2 || !*pair[0] ||
-            g_utf8_strlen(pair[0], -1) > MAX_TAG_KEY ||
-            g_utf8_strlen(pair[1], -1) > MAX_TAG_VALUE) {
-            g_autofree char *shown = text_printable(*tags);
-            return error_set(error, -EINVAL,
-                             "a tag is KEY=VALUE, of up to %d and %d characters, not '%s'",
-                             MAX_TAG_KEY, MAX_TAG_VALUE, shown);
-        }
-        g_autofree char *key = g_uri_escape_string(pair[0], NULL, FALSE);
-        g_autofree char *value = g_uri_escape_string(pair[1], NULL, FALSE);
-        g_string_append_printf(header, "%s%s=%s", header->len ? "&" : "", key, value);
+    settings->tags = g_new0(char *, (tags ? g_strv_length(tags) : 0) + 1);
+    int rc = 0;
+    for (size_t i = 0; rc == 0 && tags && tags[i]; i++) {
+        rc = store_check_tag(tags[i], settings->tags, error);
+        settings->tags[i] = g_strdup(tags[i]);
     }
-    settings->tagging = g_strdup(header->str);
-    return 0;
+    return rc;
 }
 
-static int read_addressing(const struct s3_profile *profile, struct s3_settings *settings,
-                           struct error *error)
+static int read_addressing(const struct store_config *config, const struct s3_profile *profile,
+                           struct s3_settings *settings, struct error *error)
 {
-    const char *style = s3_profile_get(profile, "s3.addressing_style") ?: "auto";
+    const char *style = config->addressing ?: s3_variable("CKPTFS_ADDRESSING_STYLE") ?: s3_profile_get(profile, "s3.addressing_style") ?: "auto";
     bool is_virtual = g_ascii_strcasecmp(style, "virtual") == 0;
     bool is_auto = g_ascii_strcasecmp(style, "auto") == 0;
     if (!is_virtual && !is_auto && g_ascii_strcasecmp(style, "path") != 0)
         return error_set(error, -EINVAL,
-                         "the profile's addressing_style must be auto, path or virtual");
+                         "CKPTFS_ADDRESSING_STYLE, or the profile's addressing_style, must be "
+                         "auto, path or virtual");
     /* The bucket cannot go in the host name if it has dots, which a wildcard certificate does not
      * cover, or if the host is an IP address. */
     const char *host = settings->host;
@@ -225,7 +217,9 @@ int s3_settings_read(const struct store_config *config, const struct s3_profile 
     if (rc == 0)
         rc = read_ca_bundle(profile, settings, error);
     if (rc == 0)
-        rc = read_addressing(profile, settings, error);
+        rc = read_addressing(config, profile, settings, error);
+    if (rc == 0)
+        rc = aws_read_variant(profile, &settings->variant, error);
     if (rc == 0)
         rc = read_encryption(config, settings, error);
     return rc < 0 ? rc : read_tags(config->tags, settings, error);
@@ -238,15 +232,14 @@ void s3_settings_clear(struct s3_settings *settings)
     g_free(settings->host);
     g_free(settings->base_path);
     g_free(settings->ca_bundle);
-    g_free(settings->tagging);
+    g_strfreev(settings->tags);
     g_free(settings->kms_key);
     *settings = (struct s3_settings){0};
 }
 
 char *s3_settings_host(const struct s3_settings *settings, const char *region)
 {
-    g_autofree char *aws = g_strdup_printf("s3.%s.amazonaws.com%s", region,
-                                           g_str_has_prefix(region, "cn-") ? ".cn" : "");
+    g_autofree char *aws = aws_host("s3", region, settings->variant);
     const char *host = settings->host ?: aws;
     return settings->bucket_in_host ? g_strjoin(".", settings->bucket, host, NULL) : g_strdup(host);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/s3/auth/profile.h"
+#include "backends/s3/aws.h"
 #include "backends/store.h"
 
 #define S3_MAX_PREFIX 200
@@ -16,10 +17,11 @@ struct s3_settings {
     char *host;             /* of a custom endpoint, with any port; NULL for AWS */
     char *base_path;        /* of a custom endpoint: "" or "/PATH", encoded */
     char *ca_bundle;        /* or NULL for the system's */
-    char *tagging;          /* the x-amz-tagging header, or NULL */
+    char **tags;            /* KEY=VALUE, for every object */
     const char *encryption; /* the x-amz-server-side-encryption header, or NULL */
     char *kms_key;          /* or NULL */
     bool bucket_in_host;
+    struct aws_variant variant;
 };
 
 /* The caller clears `settings`, even after a failure. */

@@ -10,7 +10,7 @@ struct s3_fields {
     struct s3_field {
         const char *name; /* borrowed; lower case for a header */
         char *value;
-    } items[16];
+    } items[20];
 };
 
 /* Keeps the fields sorted by name, and copies `value`. A NULL value adds nothing. */

@@ -70,10 +70,10 @@ static int check_run(struct joiner *joiner, struct error *error)
     int rc = joiner->roll_call.reading ? 0 : command_need_writable(cache, error);
     if (rc == 0)
         rc = state_check_archive(cache, error);
-    if (rc == 0 && cache->ignores_conditions && joiner->roll_call.own.nodes > 1)
+    if (rc == 0 && !store_has_conditions(cache->store) && joiner->roll_call.own.nodes > 1)
         return error_set(
             error, -EOPNOTSUPP,
-            "%s ignores conditional writes, without which nodes would overwrite one another",
+            "%s lacks conditional writes, without which nodes would overwrite one another",
             cache->store->location);
     if (rc == 0)
         rc = command_look(&joiner->command, joiner->run, error);

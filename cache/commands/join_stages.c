@@ -375,11 +375,12 @@ static int run_stage(struct joiner *joiner, stage *run, struct error *error)
 {
     int64_t began = joiner->stage_began = clock_steady();
     wait_for(joiner, NULL);
-    for (;;) {
+    for (unsigned setbacks = 0;;) {
+        *error = (struct error){""};
         int rc = run(joiner, error);
         if (rc > 0 || (rc < 0 && rc != -EAGAIN && rc != -ETIMEDOUT))
             return MIN(rc, 0);
-        if (rc == -ETIMEDOUT)
+        if (rc == -ETIMEDOUT || state_count_setback(&setbacks, rc, error) != rc)
             wait_for(joiner, g_strdup(error->message));
         int64_t now = clock_steady();
         int64_t until = now + CLAMP((now - began) / 8, POLL, 5 * SECOND);

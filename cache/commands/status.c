@@ -371,9 +371,10 @@ int cache_status(struct cache *cache, const char *path,
                         "cache", lossy_string(config->directory), "node",
                         lossy_string(config->node), "read_only", config->read_only, "keep",
                         (int)rules.keep, "mirror_every", (int)rules.mirror_every);
-    json_object_update_new(*result,
-                           json_pack("{ss? ss? ss?}", "endpoint", cache->store->endpoint, "region",
-                                     config->store.region, "profile", config->store.profile));
+    json_object_update_new(
+        *result, json_pack("{ss? ss? ss? ss?}", "addressing_style", config->store.addressing,
+                           "endpoint", cache->store->endpoint, "region", config->store.region,
+                           "profile", config->store.profile));
     json_object_set_new(
         *result, "space",
         json_pack("{sI sI sI so sI so}", "used_bytes", (json_int_t)space.used, "replica_bytes",

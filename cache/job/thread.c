@@ -49,6 +49,7 @@ static void membership_free(struct membership *membership)
     board_unref(membership->board);
     g_free(membership->run);
     g_free(membership->id);
+    g_free(membership->failure_message);
     g_ptr_array_unref(membership->names);
     roster_unref(membership->roster);
     g_hash_table_unref(membership->discarded);
@@ -223,11 +224,19 @@ static void serve(struct cache *cache, struct membership *membership)
         rc != JOB_OVER && membership->board && (look || membership->failed_at < membership->read_at)
             ? follow_board(cache, membership, look && rc == 0 ? now : membership->read_at, &error)
             : 0;
-    if (rc != JOB_OVER && (rc = rc < 0 ? rc : followed) < 0 && rc != -EAGAIN)
+    rc = rc < 0 ? rc : followed;
+    if (look || rc < 0)
+        rc = state_count_setback(&membership->setbacks, rc, &error);
+    bool failed = rc < 0 && rc != JOB_OVER && rc != -EAGAIN;
+    if (failed)
         state_report(cache, "job %s on /%s: %s", membership->id, membership->run, error.message);
 
     LOCK_SCOPE(&cache->lock);
     membership->answers += membership->member.sent - sent;
+    if (failed || (look && rc == 0)) {
+        g_free(membership->failure_message);
+        membership->failure_message = failed ? g_utf8_make_valid(error.message, -1) : NULL;
+    }
     if (rc == JOB_OVER)
         end(membership, "a member has unmounted, or another job has joined the run");
     else if (rc < 0)

@@ -49,7 +49,9 @@ static void await_job(struct membership *membership, const char *path, enum goal
     if (!own.why)
         return;
     bool silence = now - MAX(membership->heard_at, began) > 5 * JOB_PERIOD / 2;
-    wait->why = silence && membership->rank > 0 ? "waiting for rank 0" : own.why;
+    wait->why = membership->failure_message
+                    ?: silence && membership->rank > 0 ? "waiting for rank 0"
+                                                       : own.why;
     wait->stalled |= silence || own.stalled;
     wait->signs += membership->board && !own.stalled ? membership->board->sequence : 0;
 }

@@ -95,15 +95,16 @@ static void advance(void *context, uint64_t bytes)
  * units that own the objects of its large files. */
 static GHashTable *find_origins(struct cache *cache, const struct unit *unit, GPtrArray *formers)
 {
-    GHashTable *origins =
-        g_hash_table_new_full(g_str_hash, g_str_equal, g_free, (GDestroyNotify)entry_free);
+    GHashTable *origins = origins_new();
     FOR_EACH (struct entry, entry, unit->sending->entries) {
         const struct holder *source = contents_source(cache, &entry->content);
         /* A local file that is sent again to its own path replaces a damaged object, so do not copy
-         * from that object. */
-        if (source && !(source->unit == unit && g_str_equal(source->entry->path, entry->path) &&
-                        contents_are_local(cache, &entry->content)))
-            g_hash_table_insert(origins, g_strdup(entry->id.text), entry_copy(source->entry));
+         * from that object. Sending also costs less than a copy that passes through this node. */
+        bool resent =
+            source && (store_relays_copies(cache->store) ||
+                       (source->unit == unit && g_str_equal(source->entry->path, entry->path)));
+        if (source && !(resent && contents_are_local(cache, &entry->content)))
+            origins_add(origins, &entry->id, source->unit->record, source->entry);
         if (source && source->unit != unit && entry->size >= SMALL_FILE &&
             !g_ptr_array_find(formers, source->unit, NULL))
             g_ptr_array_add(formers, unit_ref(source->unit));
@@ -251,6 +252,8 @@ int task_commit(struct cache *cache, struct unit *unit, struct error *error)
                                unit->name, loose, &(struct error){""});
 
     LOCK_SCOPE(&cache->lock);
+    if (unit->task.upload_cancelled)
+        *error = (struct error){""};
     if (rc < 0)
         return note_failed(cache, unit, record, rc);
     note_committed(cache, unit, record);

@@ -98,7 +98,7 @@ int task_retire(struct cache *cache, struct unit *unit, struct error *error)
                : archive_shift(cache->store, &record, &retiree->id, retiree->state,
                                trash ? MANIFEST_TRASH : MANIFEST_REPLACED, expires, error);
     if (loose && rc == 0)
-        rc = archive_remove_loose(cache->store, manifest_first(retiree), error);
+        rc = archive_remove_loose(cache->store, unit->directory, manifest_first(retiree), error);
     if (rc < 0)
         return rc;
     /* Every node of a job may remove the same checkpoint. Only the first logs it and tidies. */
@@ -118,12 +118,14 @@ int task_tidy(struct cache *cache, struct unit *unit, struct error *error)
 {
     auto_record struct record *record = NULL;
     g_autoptr(GHashTable) needed = NULL;
+    g_autoptr(GHashTable) copied = NULL;
     {
         LOCK_SCOPE(&cache->lock);
         if (!unit->record)
             return UNIT_CHANGED;
         record = record_ref(unit->record);
         needed = contents_needed_from(cache, unit);
+        copied = contents_copied_from(cache, unit);
     }
     /* Flush first. Otherwise, after a crash, renamed stubs would know only the objects that are
      * being deleted. */
@@ -131,7 +133,7 @@ int task_tidy(struct cache *cache, struct unit *unit, struct error *error)
     if (rc < 0)
         return rc;
     rc = archive_tidy(cache->store, &record,
-                      &(struct tidying){cache->disk->id, clock_wall(), needed}, error);
+                      &(struct tidying){cache->disk->id, clock_wall(), needed, copied}, error);
     LOCK_SCOPE(&cache->lock);
     unit_set_record(cache, unit, record);
     return rc;

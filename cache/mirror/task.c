@@ -90,7 +90,8 @@ static bool wants_tidying(struct cache *cache, const struct unit *unit)
     if (!unit->tidy_at || unit->tidy_at > now || unit->sending)
         return false;
     g_autoptr(GHashTable) needed = contents_needed_from(cache, unit);
-    return archive_is_untidy(unit->record, &(struct tidying){cache->disk->id, now, needed});
+    return archive_is_untidy(cache->store, unit->record,
+                             &(struct tidying){cache->disk->id, now, needed, NULL});
 }
 
 /* Whether renamed stubs still find their objects through this unit's record. */

@@ -70,6 +70,7 @@ bool worker_step(struct cache *cache, enum lane lane)
     g_autofree char *path = NULL;
     {
         LOCK_SCOPE(&cache->lock);
+        rc = state_count_setback(&unit->task.setbacks, rc, &error);
         /* -EBUSY means that an object is in the way. Another task usually moves it soon, so do
          * not report the first few failures. */
         if (rc < 0 && rc != UNIT_CHANGED && (rc != -EBUSY || unit->task.failures >= 3))

@@ -149,6 +149,16 @@ GHashTable *contents_needed_from(struct cache *cache, const struct unit *unit)
     return needed;
 }
 
+GHashTable *contents_copied_from(struct cache *cache, const struct unit *unit)
+{
+    GHashTable *copied = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    FOR_EACH (struct manifest, manifest, unit->record->manifests)
+        FOR_EACH (struct entry, entry, manifest->entries)
+            if (is_current_elsewhere(contents_holders(cache, &entry->content), entry))
+                g_hash_table_add(copied, g_strdup(entry->id.text));
+    return copied;
+}
+
 static bool is_sealed_by(struct cache *cache, const struct token *content, const struct unit *unit)
 {
     const GPtrArray *holders = contents_holders(cache, content);

@@ -33,6 +33,8 @@ bool contents_are_local(struct cache *cache, const struct token *content);
 /* The ids of the unit's archived entries that hold the only copy of something still in use. The
  * caller unrefs the set. */
 GHashTable *contents_needed_from(struct cache *cache, const struct unit *unit);
+/* The same for those whose bytes are current under another name. */
+GHashTable *contents_copied_from(struct cache *cache, const struct unit *unit);
 
 /* The removed unit whose sealed files are exactly those of `manifest`, or NULL. Of several, one
  * that is still due. */

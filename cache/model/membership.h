@@ -30,6 +30,7 @@ struct membership {
                                 had parts in */
     GHashTable *watched; /* references to the saves that have changed, until they are dealt with */
     struct board *board; /* as last read, or NULL */
+    char *failure_message; /* of the last look at the archive, or NULL */
     bool over;
     bool left;       /* a `join` has ended it, and so knows which of its saves are carried over */
     bool peers_busy; /* on rank 0: some peer has a save that the board does not show yet */
@@ -56,6 +57,7 @@ struct membership {
 
     /* Guarded by the jobs' lock. */
     struct member member;
+    unsigned setbacks;
     struct leader *leader; /* rank 0 only, until the next job takes over */
     GHashTable *notices;   /* for each save on the board, what has been done about its notice */
     int64_t trimmed;       /* the board's, when the run was last listed for it */

@@ -3,6 +3,9 @@
 #include "backends/archive/archive.h"
 #include "base/log.h"
 
+#define LOG_REPEAT_TIME (5 * MINUTE)
+#define SETBACKS_ALLOWED 5
+
 void state_wake_scheduler(struct cache *cache)
 {
     CHECK_LOCKED(cache);
@@ -31,7 +34,12 @@ void state_report_as(struct cache *cache, bool disk, const char *format, ...)
     bool repeated;
     {
         LOCK_SCOPE(&cache->lock);
-        repeated = g_strcmp0(cache->last_error, message) == 0;
+        if (clock_steady() - cache->logged_since > LOG_REPEAT_TIME) {
+            g_hash_table_remove_all(cache->logged);
+            cache->logged_since = clock_steady();
+        }
+        repeated = !g_hash_table_add(cache->logged, g_strdup(message)) ||
+                   g_strcmp0(cache->last_error, message) == 0;
         g_free(cache->last_error);
         cache->last_error = g_utf8_make_valid(message, -1);
         cache->last_error_at = clock_wall();
@@ -51,15 +59,15 @@ int state_check_archive(struct cache *cache, struct error *error)
     CHECK_UNLOCKED(cache);
     if (cache->archive_checked)
         return 0;
-    struct preparation preparation = {.read_only = cache->config->read_only,
-                                      .used_before = cache->disk->bound};
+    /* The next mount finds what a crash leaves under the cache's id, but two probes at once would
+     * find one another's conditions false. */
+    struct token prober = cache->checking_archive++ ? token_new() : cache->disk->id;
+    struct preparation preparation = {cache->config->read_only ? NULL : &prober,
+                                      cache->disk->bound};
     int rc = archive_prepare(cache->store, &preparation, error);
+    cache->checking_archive--;
     if (rc == 0)
-        cache->ignores_conditions = preparation.ignores_conditions;
-    if (rc == 0 && !atomic_exchange(&cache->archive_checked, true) &&
-        preparation.ignores_conditions)
-        log_warning("%s ignores conditional writes, so only one node at a time may write to it",
-                    cache->store->location);
+        cache->archive_checked = true;
     return rc;
 }
 
@@ -72,4 +80,11 @@ int state_start_thread(struct cache *cache, const char *name, void *(*run)(void 
     (void)pthread_setname_np(thread, name);
     g_array_append_val(cache->threads, thread);
     return 0;
+}
+
+int state_count_setback(unsigned *setbacks, int rc, const struct error *error)
+{
+    if (rc == 0)
+        *setbacks = 0;
+    return rc == UNIT_CHANGED && *error->message && ++*setbacks >= SETBACKS_ALLOWED ? -EIO : rc;
 }

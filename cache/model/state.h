@@ -19,6 +19,10 @@
 /* The result of work on a unit that was touched meanwhile. It is no fault: try again later. */
 #define UNIT_CHANGED (-EAGAIN)
 
+/* Losing a race for the archive also gives UNIT_CHANGED, with a message, and is tried again in
+ * silence. Returns `rc`, or -EIO once that has happened several times with no success between. */
+int state_count_setback(unsigned *setbacks, int rc, const struct error *error);
+
 struct cache;
 struct block_request;
 
@@ -62,8 +66,8 @@ struct cache {
     struct shared_runs *shared_runs;
 
     atomic_bool cancelled;
-    atomic_bool archive_checked;    /* its format is known to be ours, so it may be written */
-    atomic_bool ignores_conditions; /* of writes, so only one node at a time may write to it */
+    atomic_bool archive_checked; /* its format is known to be ours, so it may be written */
+    atomic_uint checking_archive;
 
     _Atomic uint64_t swarm_bytes; /* of archived files, received from peers */
 
@@ -108,6 +112,9 @@ struct cache {
     uint64_t passes_done;
     uint64_t releases; /* counts evictions and drops, to tell whether a measure of space is stale */
 
+    GHashTable *logged; /* the faults that have been logged since this time: */
+    int64_t logged_since;
+
     /* For `status`. */
     uint64_t errors;
     char *last_error;
@@ -132,7 +139,7 @@ void state_wake_scheduler(struct cache *cache);
 /* Locked. A value for `order`, later than any before on this or any node that we have heard of. */
 int64_t state_next_order(struct cache *cache);
 void state_report_as(struct cache *cache, bool disk, const char *format, ...) G_GNUC_PRINTF(3, 4);
-/* Not locked. Logs a fault, unless it repeats the last one, and keeps it for `status`. */
+/* Not locked. Logs a fault, unless it repeats a recent one, and keeps it for `status`. */
 #define state_report(cache, ...) state_report_as(cache, false, __VA_ARGS__)
 /* The same for a write that the local disk failed. */
 #define state_report_disk(cache, ...) state_report_as(cache, true, __VA_ARGS__)

@@ -203,7 +203,8 @@ static struct record *copy_with_contents(const struct unit *unit, const struct r
 static int64_t next_tidying(const struct cache *cache, const struct record *record)
 {
     g_autoptr(GHashTable) nothing = g_hash_table_new(g_str_hash, g_str_equal);
-    if (archive_is_untidy(record, &(struct tidying){.writer = cache->disk->id, .needed = nothing}))
+    if (archive_is_untidy(cache->store, record,
+                          &(struct tidying){.writer = cache->disk->id, .needed = nothing}))
         return TIDY_NOW;
     int64_t at = 0;
     FOR_EACH (struct manifest, manifest, record->manifests)

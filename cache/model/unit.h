@@ -68,6 +68,8 @@ struct unit_sealing {
     int64_t blocked_at; /* when it was last found TREE_BLOCKED */
     int64_t look_after; /* the sealer has nothing to learn before this */
     bool check_now;     /* look at once, in case it is only a new name for something sealed */
+    double resent;      /* the bytes that a growing file had sent twice and not paid off */
+    int64_t resent_at;  /* when that was */
     bool hurry;         /* someone is waiting, so the short quiet time will do */
 };
 
@@ -86,6 +88,7 @@ struct unit_task {
     _Atomic uint64_t sent;
     atomic_bool upload_cancelled;
     uint64_t synced; /* cache->syncs when the last task ended */
+    unsigned setbacks;
     unsigned failures;
     int failure;
     char *failure_message;

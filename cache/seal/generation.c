@@ -6,6 +6,7 @@
 #include "cache/model/members.h"
 #include "cache/model/part.h"
 #include "cache/model/series.h"
+#include "cache/seal/resend.h"
 #include "cache/seal/sealer.h"
 #include "cache/seal/stamp.h"
 #include "formats/purpose.h"
@@ -252,6 +253,8 @@ void generation_seal(struct draft *draft)
     if (unit_is_removed(unit) && unit_current(unit))
         unit->trash_base = from != unit;
     unit_set_presence(cache, unit, PRESENT);
+    if (draft->previous)
+        resend_note(unit, manifest_bytes(manifest));
     if (draft->previous)
         seal_rewrite(draft);
     else if (is_heir)

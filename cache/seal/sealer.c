@@ -22,16 +22,15 @@
 #include "cache/seal/damage.h"
 #include "cache/seal/evidence.h"
 #include "cache/seal/generation.h"
+#include "cache/seal/resend.h"
 #include "cache/seal/stamp.h"
 #include "cache/seal/suggest.h"
 
 #define TICK (25 * MILLISECOND)
 #define RECHECK (100 * MILLISECOND)
 #define RECHECK_AFTER_FAULT (2 * SECOND)
-
-/* A file that keeps changing is sent again no faster than this many bytes a second. */
-#define RESEND_RATE (UINT64_C(1) << 20)
-#define RESEND_INTERVAL_MAX HOUR
+/* A log that grows earns an earlier turn, and its writes may go unseen. */
+#define RECHECK_GROWTH MINUTE
 
 /* Even when a command is waiting, a writer may pause this long between two files. */
 static int64_t short_quiet(const struct cache *cache, bool hurry)
@@ -309,21 +308,20 @@ static int examine_other(struct draft *draft)
     if (!written && retire_as_pointer(draft))
         return 0;
 
-    int64_t interval =
-        (int64_t)MIN(entry->size / RESEND_RATE, RESEND_INTERVAL_MAX / SECOND) * SECOND;
     int64_t until = 0;
     {
         LOCK_SCOPE(&cache->lock);
         const struct unit *unit = draft->unit;
+        if (draft->previous && (written || !entry->content.text[0]))
+            until = resend_time(unit, entry->size);
         if (written)
-            until = MAX(unit->sealed_at, unit->sealing.dirty_since) +
-                    MAX(interval, state_long_quiet(cache));
-        else if (draft->previous && !entry->content.text[0])
-            until = unit->sealed_at + interval;
+            until = MAX(until,
+                        MAX(unit->sealed_at, unit->sealing.dirty_since) + state_long_quiet(cache));
         until = unit->sealing.hurry ? 0 : until;
     }
     if (clock_steady() < until)
-        postpone(draft, until, written ? TREE_OPEN : TREE_CHANGED, NULL);
+        postpone(draft, MIN(until, clock_steady() + RECHECK_GROWTH),
+                 written ? TREE_OPEN : TREE_CHANGED, NULL);
     else if (written)
         take_snapshot(draft, entry);
     else

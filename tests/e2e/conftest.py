@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from harness.archives import DirectoryArchive, S3Archive
+from harness.ceph import Ceph, find_ceph
 from harness.jobs import join
 from harness.moto import MotoArchive, find_python
 from harness.node import Node
@@ -23,6 +24,11 @@ from harness.workloads import require, run_workload, workload_command
 DATA_PATHS = ["passthrough", "ordinary"]
 QUICK_AREAS = {"cli", "posix", "tiers"}
 PRELOADED_FILES = {"test_model.py", "test_frameworks.py", "test_preload.py"}
+CEPH_FILES = {
+    *("test_s3_store.py", "test_s3_faults.py", "test_recovery.py", "test_doctor.py"),
+    *("test_jobs.py", "test_job_faults.py"),
+}
+CEPH = pytest.StashKey[Ceph]()
 NODES = pytest.StashKey[list[Node]]()
 
 
@@ -54,10 +60,15 @@ def pytest_addoption(parser):
         help="the preloaded library is in LD_PRELOAD: run the tests of files and of frameworks",
     )
     parser.addoption(
+        "--ceph",
+        action="store_true",
+        help="use Ceph as the S3 server, and run the tests of the store, its faults and jobs",
+    )
+    parser.addoption(
         "--cases",
-        choices=["all", "one"],
+        choices=["all", "one", "some"],
         default="all",
-        help="how many of a test's sets of parameters to run it with",
+        help="run each test with all its sets of parameters, or one; or run a third of the tests",
     )
 
 
@@ -69,28 +80,48 @@ def one_case_of_each(items):
     return [some[zlib.crc32(name.encode()) % len(some)] for name, some in cases.items()]
 
 
+def is_sampled(item):
+    return zlib.adler32(item.originalname.encode()) % 3 == 0
+
+
+def parameter(item, name):
+    return item.callspec.params.get(name) if hasattr(item, "callspec") else None
+
+
+def is_named(item):
+    return item.config.args != item.config.getini("testpaths")
+
+
+def uses_s3_server(item):
+    marked = item.get_closest_marker("s3") and parameter(item, "archive") != "dir"
+    return marked or "s3_server" in item.fixturenames or parameter(item, "archive") == "s3"
+
+
 def suits_preloading(item):
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    named = item.config.args != item.config.getini("testpaths")
-    return parameters.get("data_path") != "passthrough" and (
-        named or item.path.parent.name == "posix" or item.path.name in PRELOADED_FILES
+    return parameter(item, "data_path") != "passthrough" and (
+        is_named(item) or item.path.parent.name == "posix" or item.path.name in PRELOADED_FILES
     )
+
+
+def suits_ceph(item):
+    return uses_s3_server(item) and (is_named(item) or item.path.name in CEPH_FILES)
 
 
 def is_quick(item):
     marks = {mark.name for mark in item.iter_markers()}
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
     return (
         item.path.parent.name in QUICK_AREAS
         and not marks & {"long", "only_long", "plain", "framework", "s3"}
-        and not {"s3_server", "own_s3_server", "moto_server"} & {*item.fixturenames}
-        and parameters.get("archive") != "s3"
-        and parameters.get("data_path") != "passthrough"
+        and not {"own_s3_server", "moto_server"} & {*item.fixturenames}
+        and not uses_s3_server(item)
+        and parameter(item, "data_path") != "passthrough"
     )
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("ceph"):
+        items[:] = filter(suits_ceph, items)
     if config.getoption("preloaded"):
         items[:] = filter(suits_preloading, items)
     else:
@@ -103,7 +134,9 @@ def pytest_collection_modifyitems(config, items):
         items[:] = filter(is_quick, items)
     else:
         items[:] = [item for item in items if not item.get_closest_marker("only_long")]
-        if config.getoption("cases") == "one":
+        if config.getoption("cases") == "some" and items and not is_named(items[0]):
+            items[:] = filter(is_sampled, items)
+        if config.getoption("cases") != "all":
             always = [item for item in items if item.get_closest_marker("preloaded")]
             items[:] = always + one_case_of_each([item for item in items if item not in always])
 
@@ -118,8 +151,22 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(f"{name}: {count}")
 
 
-def pytest_configure():
+def pytest_configure(config):
     isolate_environment()
+    if config.getoption("ceph") and not hasattr(config, "workerinput"):
+        if not find_ceph():
+            raise pytest.UsageError("no Ceph: ./run test --ceph installs it")
+        cleanup = ExitStack()
+        config.add_cleanup(cleanup.close)
+        directory = cleanup.enter_context(scratch_directory())
+        config.stash[CEPH] = cleanup.enter_context(Ceph(directory))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    """All workers share one Ceph."""
+    if CEPH in node.config.stash:
+        node.workerinput["ceph"] = node.config.stash[CEPH].address()
 
 
 def pytest_report_header():
@@ -194,9 +241,15 @@ def serve_s3():
 
 
 @pytest.fixture(scope="session")
-def s3_server():
+def s3_server(pytestconfig):
     """Shared between tests, so never stopped by one."""
-    yield from serve_s3()
+    if not pytestconfig.getoption("ceph"):
+        yield from serve_s3()
+    elif CEPH in pytestconfig.stash:
+        yield pytestconfig.stash[CEPH]
+    else:
+        with scratch_directory() as directory:
+            yield Ceph(directory).attach(pytestconfig.workerinput["ceph"])
 
 
 @pytest.fixture

@@ -217,8 +217,12 @@ static int begin_role(struct search *search, enum s3_source_kind kind, const cha
         top = top->child;
     const char *chosen = s3_variable("AWS_ENDPOINT_URL_STS") ?: s3_variable("AWS_ENDPOINT_URL");
     chosen = chosen ?: g_hash_table_lookup(top->profile->services, "sts.endpoint_url");
-    g_autofree char *usual = g_strdup_printf("https://sts.%s.amazonaws.com%s", search->region,
-                                             g_str_has_prefix(search->region, "cn-") ? ".cn" : "");
+    struct aws_variant variant;
+    int rc = aws_read_variant(top->profile, &variant, search->error);
+    if (rc < 0)
+        return rc;
+    g_autofree char *host = aws_host("sts", search->region, variant);
+    g_autofree char *usual = g_strconcat("https://", host, NULL);
     return set_url(search, chosen ?: setting(top, "endpoint_url") ?: usual, "the STS endpoint");
 }
 

@@ -168,6 +168,11 @@ static int ask_instance(struct call *call, struct s3_credentials **credentials, 
     g_autofree char *role = NULL;
     add_header(call, "x-aws-ec2-metadata-token-ttl-seconds", "21600");
     int rc = fetch_line(call, "PUT", "/latest/api/token", &token, error);
+    if (rc < 0 && call->exchange.result == CURLE_OPERATION_TIMEDOUT)
+        return error_prefix(
+            error, rc,
+            "in a container on EC2, raise the instance's metadata hop limit to 2, or "
+            "use the host's network");
     if (rc < 0)
         return rc;
     add_header(call, "x-aws-ec2-metadata-token", token);
@@ -239,12 +244,11 @@ static bool adopt_clock(const struct call *call)
 static int judge_sts_failure(const struct call *call, const struct xml *reply, const char *token,
                              struct error *error)
 {
-    static const char *const passing[] = {"Throttling", "IDPCommunicationError", NULL};
     const struct xml *failure = xml_child(reply, "Error") ?: reply;
     const char *code = xml_text(failure, "Code");
     int status = call->exchange.status;
-    bool may_pass = is_busy(status) || status == 200 || adopt_clock(call) ||
-                    (code && g_strv_contains(passing, code));
+    bool may_pass =
+        is_busy(status) || status == 200 || adopt_clock(call) || aws_error_may_pass(code);
     int rc = may_pass ? -EAGAIN : -EACCES;
     if (!code)
         return error_set(error, rc,

@@ -254,6 +254,16 @@ def test_an_estimate_follows_the_policy(scratch):
     assert re.search(r"one checkpoint +78.2 GiB +104.3 GiB", ckptfs("cost", *PLAN).stdout)
 
 
+def test_an_estimate_counts_versions_and_minimum_durations(scratch):
+    (scratch / "prices").write_text("gb = 10^9\nstandard-minimum-days = 90")
+    plan = [*PLAN, "--json", "--retain", 5, "--trash", "19h", "--prices", scratch / "prices"]
+    low = json.loads(ckptfs("cost", *plan, "--versions-after", "30d").stdout)["low"]
+    month = 15 * 84 * 0.023  # of the saves that were rotated away
+    assert low["version_dollars"] == approx(month)
+    assert low["early_deletion_dollars"] == approx(month * (90 - 30 - 1) / 30)
+    assert low["deep_minimum_dollars"] == approx(6 * low["deep_dollars"])
+
+
 def test_bad_usage_is_explained_and_creates_nothing(scratch):
     for words, status, message in [
         ([], 2, "ARCHIVE is missing"),

@@ -10,6 +10,7 @@ from botocore.exceptions import ClientError
 from harness.archives import S3Archive
 from harness.checkpoints import safetensors_bytes, save_trainer, write_files
 from harness.node import ckptfs, flags
+from harness.s3_proxy import Proxy, s3_error
 from harness.s3_servers import Garage
 from harness.scenes import save_steps
 from harness.system import MIB
@@ -65,7 +66,7 @@ def fates(archive, key):
             and all(tags_of(archive, key).get(tag["Key"]) == tag["Value"] for tag in tags)
         ):
             found |= {move["StorageClass"]: move["Days"] for move in rule.get("Transitions", [])}
-            if "Expiration" in rule:
+            if "Days" in rule.get("Expiration", {}):
                 found["deleted"] = rule["Expiration"]["Days"]
     return found
 
@@ -143,14 +144,32 @@ def test_rules_are_merged_with_the_buckets_own_and_can_be_taken_out(bucket):
     uploads = rules.pop("ckptfs:uploads:team/project/")
     assert uploads["AbortIncompleteMultipartUpload"] == {"DaysAfterInitiation": 7}
     assert uploads["Filter"] == {"Prefix": "team/project/"}
+    markers = rules.pop("ckptfs:markers:team/project/")
+    assert markers["Expiration"] == {"ExpiredObjectDeleteMarker": True}
+    assert rules["ckptfs:records:team/project/"]["Filter"] == {"Prefix": "team/project/.ckptfs/"}
     assert [rule["NoncurrentVersionExpiration"] for rule in rules.values()] == [
         {"NoncurrentDays": 7}
-    ] * 2
+    ] * 3
     assert "\nin place" in lifecycle(bucket, "--apply").stdout
 
     never = [*NO_TRANSITIONS, "--versions-after", "never", "--uploads-after", "never"]
     lifecycle(bucket, "--apply", *never)
     assert rules_of(bucket) == before
+
+
+def test_a_rule_of_the_old_style_is_given_a_filter(bucket):
+    """AWS refuses a mix of the two styles."""
+
+    def as_aws(request):
+        mixed = re.search(rb"</ID><Prefix>", request.body) and b"<Filter>" in request.body
+        return s3_error(400, "InvalidRequest") if mixed else request.forward()
+
+    old = {"ID": "old", "Prefix": "logs/", "Status": "Enabled", "Expiration": {"Days": 3}}
+    set_rules(bucket, old)
+    with Proxy(bucket.server.port, as_aws) as proxy:
+        lifecycle(bucket, "--apply", "--endpoint", proxy.endpoint)
+    assert {"Prefix": old.pop("Prefix")} == rules_of(bucket)["old"]["Filter"]
+    assert rules_of(bucket)["old"].items() > old.items()
 
 
 def test_a_store_that_drops_the_size_from_a_filter_gets_its_rules_back(bucket):
@@ -200,7 +219,8 @@ def test_garage_drops_tags_so_the_mount_warns_and_the_rules_are_undone(new_node,
             if theirs:
                 set_rules(archive, *theirs)
             before = rules_of(archive)
-            result = lifecycle(archive, "--apply", "--expire-after", "1y", check=False)
+            ages = ["--expire-after", "1y", "--versions-after", "never"]
+            result = lifecycle(archive, "--apply", *ages, check=False)
             assert result.returncode == 1 and "altered the filter" in result.stderr
             assert rules_of(archive) == before
 
@@ -208,8 +228,9 @@ def test_garage_drops_tags_so_the_mount_warns_and_the_rules_are_undone(new_node,
 def test_terraform_needs_no_server_and_keeps_a_prefix_literal():
     text = ckptfs("lifecycle", 's3://b/${x}/"%{y}', "--terraform", "--expire-after", "2y").stdout
     assert 'bucket = "b"' in text
-    assert text.count(r'prefix = "$${x}/\"%%{y}/"') == text.count("rule {") == 3
-    assert re.findall(r"days\w* += (\d+)", text) == ["30", "365", "730", "7", "30", "365", "7", "7"]
+    assert text.count(r'prefix = "$${x}/\"%%{y}/"') == text.count("rule {") - 1 == 4
+    assert r'prefix = "$${x}/\"%%{y}/.ckptfs/"' in text
+    assert " ".join(re.findall(r"days\w* += (\d+)", text)) == "30 365 730 7 30 365 7 7 7"
     whole = ckptfs("lifecycle", "s3://b", "--terraform", "--include-foreign").stdout
     assert "and {" not in whole and whole.count("tag {") == 2
     assert f"object_size_greater_than = {64 * MIB}" in whole

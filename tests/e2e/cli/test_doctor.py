@@ -9,7 +9,7 @@ from email.utils import formatdate
 import pytest
 
 from harness.node import flags
-from harness.s3_proxy import Proxy, Request, s3_error
+from harness.s3_proxy import Proxy, s3_error
 
 
 def doctor(node, *words, **options):
@@ -33,7 +33,7 @@ def behind(node, rule, **options):
 @pytest.mark.both_archives
 def test_a_sound_machine_and_archive_are_left_as_they_were(node, archive, why_no_passthrough):
     findings = doctor(node)
-    sound = ["fuse", "credentials", "permissions", "conditional writes", "clock"]
+    sound = ["fuse", "credentials", "permissions", "checkpoint", "conditional writes", "clock"]
     assert [findings[check]["result"] for check in sound] == ["ok"] * len(sound)
     assert findings["passthrough"]["result"] == ("warning" if why_no_passthrough else "ok")
     assert {"cache filesystem", "cache space", "gpudirect"} <= findings.keys()
@@ -80,26 +80,22 @@ def test_a_missing_permission(node, method, verb):
 
 
 @pytest.mark.s3
-def test_ignored_conditions_and_a_wrong_clock(node, archive):
+def test_a_wrong_clock(node):
     def misbehave(request):
-        if "if-none-match" in request.headers:
-            archive.delete(request.path.split(archive.prefix)[1])
-        reply = Request.forward(request)
+        reply = request.forward()
         if request.command == "HEAD":
             reply.headers["last-modified"] = formatdate(time.time() + 630, usegmt=True)
         return reply
 
     findings = behind(node, misbehave)
-    assert findings["conditional writes"]["result"] == findings["clock"]["result"] == "warning"
+    assert findings["clock"]["result"] == "warning"
     assert "behind" in findings["clock"]["detail"]
 
 
 def test_versioning_is_read_from_moto(moto_archive, new_node):
     node = new_node(moto_archive)
     assert doctor(node)["versioning"]["detail"] == "it is off"
-    moto_archive.client.put_bucket_versioning(
-        Bucket=moto_archive.bucket, VersioningConfiguration={"Status": "Enabled"}
-    )
+    moto_archive.keep_versions()
     assert doctor(node)["versioning"]["result"] == "warning"
 
 
@@ -107,7 +103,7 @@ def test_versioning_is_read_from_moto(moto_archive, new_node):
 def test_versions_that_never_expire_and_a_rule_that_eats_records(node, archive):
     bucket = {"Bucket": archive.bucket}
     assert doctor(node)["versioning"]["detail"] == "it is off"
-    archive.client.put_bucket_versioning(**bucket, VersioningConfiguration={"Status": "Enabled"})
+    archive.keep_versions()
     assert doctor(node)["versioning"]["result"] == "warning"
     # The remedy, but for transitions, which MinIO takes only to tiers of its own.
     never = flags({"instant_after": "never", "deep_after": "never", "uploads_after": "never"})

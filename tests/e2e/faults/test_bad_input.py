@@ -1,7 +1,6 @@
 """Archives and saves that are malformed, oversized or meant to reach outside the tree."""
 
 import base64
-import hashlib
 import io
 import json
 import os
@@ -13,15 +12,11 @@ from pathlib import Path
 
 import pytest
 
+from harness.archives import record_key
 from harness.checkpoints import read_files, save_trainer, trainer_files, write_files
 from harness.system import BINARY, MIB, eventually
 
 ATTRIBUTES = {"mode": 0o644, "uid": 0, "gid": 0, "mtime": 1}
-
-
-def record_key(directory, name):
-    folder, file = (hashlib.sha256(text.encode()).hexdigest()[:32] for text in (directory, name))
-    return f".ckptfs/records/{folder}/{file}.json"
 
 
 def plant(archive, directory, entries, name="checkpoint-1", garbage=(), pointers=()):

@@ -1,5 +1,6 @@
 """An archive as another tool sees it. Keys are relative to the archive's root."""
 
+import hashlib
 import os
 import uuid
 from abc import ABC, abstractmethod
@@ -9,6 +10,11 @@ from pathlib import Path
 from harness.server import S3Server
 
 RECORDS = ".ckptfs/"
+
+
+def record_key(directory: str, name: str) -> str:
+    folder, file = (hashlib.sha256(text.encode()).hexdigest()[:32] for text in (directory, name))
+    return f"{RECORDS}records/{folder}/{file}.json"
 
 
 class Archive(ABC):
@@ -126,3 +132,7 @@ class S3Archive(Archive):
 
     def delete(self, key: str) -> None:
         self.client.delete_object(Bucket=self.bucket, Key=self.prefix + key)
+
+    def keep_versions(self) -> None:
+        enabled = {"Status": "Enabled"}
+        self.client.put_bucket_versioning(Bucket=self.bucket, VersioningConfiguration=enabled)

@@ -1,12 +1,11 @@
 """Counting what a mount asks of its archive, and making an archive large."""
 
-import hashlib
 import json
 import os
 import time
 from collections.abc import Iterable
 
-from harness.archives import Archive
+from harness.archives import Archive, record_key
 from harness.node import Node
 
 
@@ -17,11 +16,6 @@ def fetched_at_rest(node: Node) -> int:
         time.sleep(0.2)
         before, now = now, node.transferred("downloaded")
     return now
-
-
-def _record_key(directory: str, name: str) -> str:
-    folder, file = (hashlib.sha256(text.encode()).hexdigest()[:32] for text in (directory, name))
-    return f".ckptfs/records/{folder}/{file}.json"
 
 
 def clone_run(archive: Archive, run: str, names: Iterable[str]) -> None:
@@ -40,7 +34,7 @@ def clone_run(archive: Archive, run: str, names: Iterable[str]) -> None:
                 text.replace(f'"{run}"', f'"{name}"').replace(f'"{run}/', f'"{name}/')
             )
             archive.write(
-                _record_key(record["directory"], record["name"]), json.dumps(record).encode()
+                record_key(record["directory"], record["name"]), json.dumps(record).encode()
             )
 
 

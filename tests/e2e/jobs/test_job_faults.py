@@ -15,7 +15,6 @@ from harness.jobs import (
     awaited,
     dcp_parts,
     join,
-    join_as,
     save_dcp,
     save_parts,
     save_settled,
@@ -245,17 +244,6 @@ def test_rank_0_shows_again_what_its_rotation_hid(faulty_job):
     nodes[1].remount()
     assert join(nodes) == "step-1"
     assert read_files(nodes[0] / "run/step-1") == saved[1]
-
-
-def test_a_store_that_ignores_conditions_gets_no_join(cleanup, node, archive):
-    def ignore_conditions(request):
-        if request.command == "PUT" and request.path.endswith("format.json"):
-            archive.delete(".ckptfs/format.json")
-        return request.forward()
-
-    proxy = cleanup.enter_context(Proxy(archive.server.port, ignore_conditions))
-    refusal = join_as(node.mount(endpoint=proxy.endpoint), 0, 2)
-    assert refusal.returncode == 1 and "ignores conditional writes" in refusal.stderr
 
 
 def test_gc_purges_the_parts_of_a_job_that_died(faulty_job, new_node, archive):

@@ -45,6 +45,7 @@ OBJECT_ACTIONS = {
     ("POST", "uploadId"): "PutObject",
     ("GET", "uploadId"): "ListMultipartUploadParts",
     ("DELETE", "uploadId"): "AbortMultipartUpload",
+    ("DELETE", "versionId"): "DeleteObjectVersion",
     ("GET", None): "GetObject",
     ("HEAD", None): "GetObject",
     ("PUT", None): "PutObject",
@@ -119,6 +120,7 @@ def new_role(request, archive, scratch):
 
 def test_a_mount_needs_its_policy_and_no_more(new_role, new_node, archive):
     role = new_role("mount")
+    archive.keep_versions()
     node = new_node(role).mount(keep=1, tag="team=vision")
     saved = save_steps(node, [1, 2])
 
@@ -200,7 +202,7 @@ def test_administration_needs_its_policy_and_no_more(new_role, node, archive):
     bucket = {"Bucket": archive.bucket}
     eventually(lambda: archive.client.list_multipart_uploads(**bucket).get("Uploads"))
     node.lose()
-    archive.client.put_bucket_versioning(**bucket, VersioningConfiguration={"Status": "Enabled"})
+    archive.keep_versions()
 
     role = new_role("administration")
     role.run("cost")

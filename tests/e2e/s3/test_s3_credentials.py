@@ -12,7 +12,7 @@ import pytest
 
 from harness.checkpoints import read_files
 from harness.s3_issuer import ROLE, Issuer
-from harness.s3_proxy import Reply, s3_error
+from harness.s3_proxy import Reply, Request, s3_error
 from harness.scenes import save_sealed, save_steps
 from harness.system import MIB, eventually
 
@@ -205,6 +205,12 @@ def test_no_credentials_is_one_line(node, issuer):
     connections = issuer.service.connections
     assert "no S3 credentials: set AWS_ACCESS_KEY_ID" in refusal(node)
     assert issuer.service.connections == connections
+
+
+def test_a_token_that_never_arrives_points_to_the_hop_limit(node, issuer):
+    use_instance(node, issuer)
+    issuer.service.rule = Request.stall
+    assert "hop limit" in refusal(node)
 
 
 def test_a_service_that_gives_no_credentials_is_named(node, issuer):

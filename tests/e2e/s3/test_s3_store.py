@@ -93,6 +93,8 @@ def test_wrong_scheme(contract, certificate):
     ],
 )
 def test_wrong_setting(contract, name, variable, expected):
+    if (contract.server.kind, variable) == ("ceph", "AWS_SESSION_TOKEN"):
+        pytest.skip("Ceph ignores a token that comes with a permanent key")
     assert re.match(expected, contract.failure(name, **{variable: "wrong"}))
 
 
@@ -199,14 +201,14 @@ def test_damage_on_the_way_is_sent_again(contract):
     damaged = set()
 
     def flip_once(request):
-        if request.command == "PUT" and request.path not in damaged:
+        if request.command == "PUT" and request.path not in damaged and "probe" not in request.path:
             damaged.add(request.path)
             request.body = bytes([request.body[0] ^ 1]) + request.body[1:]
         return request.forward()
 
     with contract.proxy(flip_once) as proxy:
-        contract.passes("test_multipart", proxy.endpoint)
-        contract.passes("test_ranges", proxy.endpoint)
+        for name in "test_multipart", "test_ranges":
+            contract.passes(name, proxy.endpoint, CKPTFS_TEST_PROBE="1")
 
 
 def test_region_redirect(contract):
@@ -254,7 +256,7 @@ def test_expired_credentials_are_read_again(contract, scratch):
     ("header", "name", "warning"),
     [
         ("x-amz-tagging", "test_listing", "refuses tags"),
-        ("x-amz-checksum-type", "test_multipart", "refuses CRC32C"),
+        ("x-amz-checksum-algorithm", "test_multipart", "refuses CRC32C"),
     ],
 )
 def test_missing_feature_warns_once(contract, header, name, warning):

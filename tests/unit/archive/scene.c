@@ -216,7 +216,7 @@ static void advance(void *context G_GNUC_UNUSED, uint64_t bytes G_GNUC_UNUSED)
 int scene_commit(struct scene *scene, const struct manifest *manifest, const struct manifest *base,
                  bool overrule)
 {
-    g_autoptr(GHashTable) origins = g_hash_table_new(g_str_hash, g_str_equal);
+    g_autoptr(GHashTable) origins = origins_new();
     struct upload_source source = {scene, open_file, recall, remember, forget, advance, NULL};
     struct commit commit = {.directory = "run",
                             .name = "step-1",

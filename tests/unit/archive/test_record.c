@@ -19,6 +19,8 @@ static const char stored[] =
     "c3RlcC01'}],"
     "'best':['step-2']}],'garbage':[]}";
 
+#define IDS "'id':'00000000000000000000000000000001','referrer':'00000000000000000000000000000002'"
+
 static json_t *edited(const char *from, const char *to)
 {
     g_autoptr(GString) text = g_string_new(stored);
@@ -47,10 +49,27 @@ static void version_one_is_read_and_written_alike(void **state G_GNUC_UNUSED)
         ".ckptfs/records/acba25512100f80b56fc3ccd14c65be5/c30cdb6ec03a535024913844815c248f.json");
 }
 
+/* An old daemon would delete the object, or move it. */
+static void only_a_record_with_a_reference_has_version_two(void **state G_GNUC_UNUSED)
+{
+    static const char *const edits[][2] = {
+        {"'key':'run/step-5/w'", "'key':'other/w','owner':'.ckptfs/records/a/b.json'"},
+        {"'garbage':[]", "'garbage':[],'references':[{'key':'run/w','etag':'e'," IDS "}]"},
+    };
+    for (size_t i = 0; i < G_N_ELEMENTS(edits); i++) {
+        auto_record struct record *record = NULL;
+        assert_int_equal(parse(edits[i][0], edits[i][1], &record), 0);
+        json_auto_t *expected = edited(edits[i][0], edits[i][1]);
+        json_object_set_new(expected, "version", json_integer(2));
+        json_auto_t *written = record_to_json(record, FORM_ARCHIVE);
+        assert_true(json_equal(written, expected));
+    }
+}
+
 static void a_newer_version_is_refused(void **state G_GNUC_UNUSED)
 {
     struct record *record;
-    assert_int_equal(parse("'version':1", "'version':2", &record), -EPROTONOSUPPORT);
+    assert_int_equal(parse("'version':1", "'version':3", &record), -EPROTONOSUPPORT);
 }
 
 static void what_could_reach_outside_or_misread_is_refused(void **state G_GNUC_UNUSED)
@@ -65,6 +84,8 @@ static void what_could_reach_outside_or_misread_is_refused(void **state G_GNUC_U
         {"'key':'run/step-5/w'", "'key':'.ckptfs/format.json'"},
         {"'key':'run/step-5/w',", ""},
         {"'garbage':[]", "'garbage':[{'key':'other/w','id':'00000000000000000000000000000001'}]"},
+        {"'key':'run/step-5/w'", "'key':'other/w','owner':'run/record'"},
+        {"'garbage':[]", "'garbage':[],'references':[{'key':'other/w','etag':'e'," IDS "}]"},
         {"'size':9", "'size':4194305"},
         {"'size':9", "'size':-1"},
         {"'block_size':4194304", "'block_size':0"},
@@ -89,6 +110,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(version_one_is_read_and_written_alike),
+        cmocka_unit_test(only_a_record_with_a_reference_has_version_two),
         cmocka_unit_test(a_newer_version_is_refused),
         cmocka_unit_test(what_could_reach_outside_or_misread_is_refused),
         cmocka_unit_test(setuid_does_not_come_back),

@@ -157,6 +157,34 @@ static void test_a_log_that_stays_open_is_mirrored_as_it_stands(void **state)
     cache_file_close(log);
 }
 
+/* In the last of three days, after a steady growth to 13.5 MiB. */
+static void test_a_growing_log_costs_a_few_times_its_size_a_day(void **state)
+{
+    struct node *node = *state;
+    static const char lines[48 << 10];
+    app_write(node, "train.log", "", 0);
+    struct cache_file *log = app_open(node, "train.log", O_WRONLY | O_APPEND);
+    uint64_t size = 0;
+    uint64_t archived = 0;
+    uint64_t sent = 0;
+    for (int64_t time = 0; time < 3 * DAY; time += 15 * MINUTE) {
+        assert_int_equal(write(cache_file_fd(log), lines, sizeof lines), sizeof lines);
+        size += sizeof lines;
+        fake_clock_advance(15 * MINUTE);
+        node_run(node, 2 * ROUND);
+        const struct unit *unit = node_unit(node, "train.log");
+        const struct manifest *current = unit ? unit_current(unit) : NULL;
+        uint64_t before = archived;
+        archived = current ? manifest_bytes(current) : 0;
+        sent += time >= 2 * DAY && archived != before ? archived : 0;
+        assert_true(size - archived <= 49 * sizeof lines); /* half a day's */
+    }
+    assert_in_range(sent, size, 4 * size);
+    cache_file_close(log);
+    assert_int_equal(node_command(node, cache_wait, ""), 0);
+    assert_int_equal(manifest_bytes(unit_current(node_unit(node, "train.log"))), size);
+}
+
 static void test_a_change_that_could_not_be_looked_at_keeps_its_time(void **state)
 {
     struct node *node = *state;
@@ -199,6 +227,7 @@ int main(void)
         NODE_TEST(test_an_overwrite_makes_a_new_generation),
         NODE_TEST(test_a_torn_overwrite_gives_way_to_the_previous_generation),
         NODE_TEST(test_a_log_that_stays_open_is_mirrored_as_it_stands),
+        NODE_TEST(test_a_growing_log_costs_a_few_times_its_size_a_day),
         NODE_TEST(test_a_change_that_could_not_be_looked_at_keeps_its_time),
         NODE_TEST(test_a_pointer_that_is_ahead_of_the_sealer_stays_with_its_save),
     };

@@ -85,7 +85,7 @@ static void mistakes_are_named(G_GNUC_UNUSED void **state)
         {{"--keep", "-1"}, "--keep: '-1' is not a whole number from 1 to 1000000"},
         {{"--keep", "2.5"}, "--keep: '2.5' is not a whole number from 1 to 1000000"},
         {{"--when-full", "drop"}, "--when-full: 'drop' is neither fail nor skip"},
-        {{"--tag", "team"}, "--tag: 'team' is not KEY=VALUE"},
+        {{"--tag", "team"}, "--tag: 'team' is not KEY=VALUE, of up to 128 and 256 characters"},
         {{"--max-bandwidth", "10Gb/s"},
          "--max-bandwidth: '10Gb/s' may mean bits; give bytes a second, such as 200M or 1.25GiB/s"},
         {{"--max-bandwidth", "800mbps"},

@@ -24,6 +24,11 @@ static void a_restore_costs_retrieval_requests_and_a_copy(void **state G_GNUC_UN
     assert_dollars(quote.total, 2 + 0.1 + 2.3 / 2);
     assert_int_equal(quote.delay, 12 * HOUR);
     assert_false(price_restore(prices, STORE_DEEP_ARCHIVE, STORE_TIER_EXPEDITED, GB, 1, 1, &quote));
+    assert_true(price_restore(prices, STORE_GLACIER, STORE_TIER_EXPEDITED, GB, 10, 1, &quote));
+    assert_int_equal(quote.delay, 5 * MINUTE);
+    assert_true(
+        price_restore(prices, STORE_INTELLIGENT_TIERING, STORE_TIER_EXPEDITED, 90e9, 1, 1, &quote));
+    assert_int_equal(quote.delay, 10 * MINUTE);
     assert_true(price_restore(prices, STORE_GLACIER_IR, STORE_TIER_BULK, GB, 1, 1, &quote));
     assert_dollars(quote.total, 0);
 }

@@ -160,7 +160,7 @@ static enum part_status hold(struct cluster *cluster, struct node *node,
     if (!token_equal(&save->submitted->round, &notice->token))
         return PART_STATUS_UNSURE;
     if (!save->delivered && save->sent_at <= cluster->now) {
-        g_autoptr(GHashTable) origins = g_hash_table_new(g_str_hash, g_str_equal);
+        g_autoptr(GHashTable) origins = origins_new();
         g_autoptr(GHashTable) fds = g_hash_table_new_full(NULL, NULL, NULL, close_fd);
         struct opener opener = {save->step, fds};
         FOR_EACH (struct entry, entry, save->submitted->entries)

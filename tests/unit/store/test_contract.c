@@ -4,7 +4,8 @@
  *
  * S3 needs CKPTFS_TEST_S3_ENDPOINT, an existing CKPTFS_TEST_S3_BUCKET and credentials. Each test
  * leaves its objects under a new prefix. CKPTFS_TEST_TIMEOUT shortens the store's patience.
- * CKPTFS_TEST_SSE is `s3` or a KMS key. */
+ * CKPTFS_TEST_SSE is `s3` or a KMS key. With CKPTFS_TEST_PROBE, it probes first, as a mount does.
+ */
 #include "tests/unit/store/fixture.h"
 
 #include <fcntl.h>
@@ -34,6 +35,8 @@ static void open_store(void)
     assert_ok(store_open(&config, &store, &error));
     store->on_fault = count_fault;
     faults = 0;
+    if (g_getenv("CKPTFS_TEST_PROBE"))
+        assert_ok(store->ops->probe(store, "probe", false, &error));
 }
 
 static int setup(void **state)
@@ -348,7 +351,7 @@ static void test_large_copy(void **state G_GNUC_UNUSED)
     uint64_t sent = store->bytes_sent;
     assert_ok(store->ops->copy(store, "from", size, "to", &(struct store_write){.note = "n"}, NULL,
                                &error));
-    assert_int_equal(store->bytes_sent, sent);
+    assert_int_equal(store->bytes_sent - sent, store_relays_copies(store) ? size : 0);
     assert_holds("to", data, size);
     assert_note("to", "n");
 }

@@ -74,6 +74,8 @@ static void test_default_addresses(void **state G_GNUC_UNUSED)
 {
     const char *role = "[default]\n" ROLE "web_identity_token_file = token\n";
     assert_url(role, "https://sts.eu-west-1.amazonaws.com");
+    setenv("AWS_USE_FIPS_ENDPOINT", "true", 1);
+    assert_url(role, "https://sts-fips.eu-west-1.amazonaws.com");
     setenv("AWS_ENDPOINT_URL", "http://all", 1);
     assert_url(role, "http://all");
     setenv("AWS_ENDPOINT_URL_STS", "http://sts", 1);

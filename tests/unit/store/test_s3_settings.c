@@ -66,6 +66,30 @@ static void test_addressing_style(void **state G_GNUC_UNUSED)
     write_file(".aws/config", "[default]\ns3 =\n  addressing_style = host\n");
     assert_result(reopen(), -EINVAL);
     assert_message("addressing_style");
+
+    config.location = "s3://bucket";
+    setenv("CKPTFS_ADDRESSING_STYLE", "virtual", 1);
+    assert_address("https://bucket.store.example:9000/a%20b");
+    config.addressing = "path";
+    assert_address("https://store.example:9000/bucket/a%20b");
+    unsetenv("CKPTFS_ADDRESSING_STYLE");
+}
+
+static void test_partitions_and_variants(void **state G_GNUC_UNUSED)
+{
+    export_keys();
+    config.region = "eusc-de-east-1";
+    assert_address("https://bucket.s3.eusc-de-east-1.amazonaws.eu/a%20b");
+    config.region = "us-isob-east-1";
+    assert_address("https://bucket.s3.us-isob-east-1.sc2s.sgov.gov/a%20b");
+    config.region = "us-west-2";
+    setenv("AWS_USE_FIPS_ENDPOINT", "TRUE", 1);
+    assert_address("https://bucket.s3-fips.us-west-2.amazonaws.com/a%20b");
+    write_file(".aws/config", "[default]\nuse_dualstack_endpoint = true\n");
+    assert_address("https://bucket.s3-fips.dualstack.us-west-2.amazonaws.com/a%20b");
+    setenv("AWS_USE_FIPS_ENDPOINT", "1", 1);
+    assert_result(reopen(), -EINVAL);
+    assert_message("true or false");
 }
 
 static void test_locations(void **state G_GNUC_UNUSED)
@@ -237,6 +261,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(test_addressing),
         TEST(test_addressing_style),
+        TEST(test_partitions_and_variants),
         TEST(test_locations),
         TEST(test_bad_settings),
         TEST(test_files_as_people_save_them),
