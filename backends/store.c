@@ -47,3 +47,10 @@ int store_open(const struct store_config *config, struct store **store, struct e
                      "'%s' is not an archive: give s3://BUCKET/PREFIX or a directory's full path",
                      shown);
 }
+
+int store_list_nodes(struct store *store, const char *directory, GHashTable **nodes,
+                     struct error *error)
+{
+    *nodes = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
+    return store->ops->list_nodes ? store->ops->list_nodes(store, directory, *nodes, error) : 0;
+}

@@ -24,6 +24,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/types.h>
 
 #include "backends/store_class.h"
 #include "backends/store_quirks.h"
@@ -131,6 +132,15 @@ struct store_upload {
     bool ours; /* surely begun by ckptfs, which S3 cannot tell */
 };
 
+/* What a directory knows of a name, and S3 does not. */
+struct store_node {
+    mode_t mode; /* with its type */
+    uid_t uid;
+    gid_t gid;
+    int64_t modified;
+    char target[]; /* the key that a symlink leads to; "" if it leads nowhere in the archive */
+};
+
 /* All rules of the bucket, whoever wrote them. */
 struct store_lifecycle {
     char *xml;           /* a LifecycleConfiguration, or NULL for none */
@@ -198,6 +208,11 @@ struct store_ops {
     int (*scan)(struct store *store, const char *directory, store_visitor *visit, void *context,
                 struct error *error);
 
+    /* NULL except in a directory. Adds every name one level below `directory` to `nodes`, which
+     * maps names to store_nodes and frees both with g_free. */
+    int (*list_nodes)(struct store *store, const char *directory, GHashTable *nodes,
+                      struct error *error);
+
     /* The optional operations, which are NULL in a directory. */
 
     /* Learns the store's quirks, by writing `key` and deleting it. Unless `thorough`, only those
@@ -207,6 +222,9 @@ struct store_ops {
      * version would take its place. */
     int (*remove_version)(struct store *store, const char *key, const char *version,
                           struct error *error);
+    /* Deletes the empty object `directory`/, with which some tools mark a folder, if there is one.
+     */
+    int (*remove_marker)(struct store *store, const char *directory, struct error *error);
     /* Visits the versions that a versioned bucket keeps of replaced and deleted objects. */
     int (*scan_old_versions)(struct store *store, store_visitor *visit, void *context,
                              struct error *error);
@@ -258,6 +276,10 @@ int store_open(const struct store_config *config, struct store **store, struct e
 
 /* Whether every store takes `tag`, a KEY=VALUE, after the tags in `earlier`, which may be NULL. */
 int store_check_tag(const char *tag, char *const *earlier, struct error *error);
+
+/* As list_nodes, into a new table, which is empty for S3. The caller unrefs it even on failure. */
+int store_list_nodes(struct store *store, const char *directory, GHashTable **nodes,
+                     struct error *error);
 
 /* An array that owns `struct store_object` items. */
 GPtrArray *store_object_array_new(void);

@@ -15,7 +15,7 @@ int file_open_beneath(int root_fd, const char *path, int flags, mode_t mode)
 {
     struct open_how how = {
         .flags = (unsigned)(flags | O_CLOEXEC | O_NOFOLLOW),
-        .mode = flags & O_CREAT ? mode & 07777 : 0,
+        .mode = flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE ? mode & 07777 : 0,
         .resolve = RESOLVE_BENEATH | RESOLVE_NO_SYMLINKS,
     };
     return or_errno(syscall(SYS_openat2, root_fd, path_or_dot(path), &how, sizeof how));

@@ -86,6 +86,7 @@ static struct cache *cache_new(const struct cache_config *config)
         .logged = by_name(g_free, NULL),
         .memberships = g_ptr_array_new(),
     };
+    pthread_mutex_init(&cache->adoption_lock, NULL);
     pthread_mutex_init(&cache->flush_lock, NULL);
     pthread_mutex_init(&cache->lock, NULL);
     clock_condition_init(&cache->sealer_wake);

@@ -8,6 +8,7 @@
 #include <jansson.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/stat.h>
 
 #include "cache/cache.h"
 
@@ -15,6 +16,17 @@ struct cache_progress {
     const char *activity; /* "settling", "uploading", "fetching", "verifying", ... */
     uint64_t done;        /* bytes */
     uint64_t total;
+};
+
+/* Added to W_OK: being the owner will do. */
+#define OR_OWNER 0x100
+
+/* A caller who is bound by file modes. These get the watch's context, and no lock is held. */
+struct cache_guest {
+    bool (*may_use)(void *context, const struct stat *attributes, int wanted);
+    bool (*may_remove)(void *context, const char *path);
+    /* The command leaves that many items alone, and goes on with the rest. */
+    void (*passed_over)(void *context, size_t count);
 };
 
 /* Called several times a second during long work, with no lock held. A negative errno, such as
@@ -26,11 +38,13 @@ struct cache_watch {
     void *context;
     /* The user gave a time limit, so retry a failing archive until `report` ends the command. */
     bool patient;
-    /* Whether the caller may remove `path`. Called with no lock held. NULL allows every path. */
-    bool (*may_remove)(void *context, const char *path);
+    const struct cache_guest *guest; /* NULL if the caller may do anything */
     /* The options that the client sent besides the path. Untrusted, and may be NULL. */
     json_t *options;
 };
+
+/* Whether the watch's guest may read everything at and below `path`. */
+bool cache_guest_reads_all(struct cache *cache, const char *path, const struct cache_watch *watch);
 
 /* A command. One that has no result leaves `*result` alone. Others may set it even on failure. */
 typedef int cache_command(struct cache *cache, const char *path, const struct cache_watch *watch,
@@ -66,6 +80,10 @@ cache_command cache_mirror;
 /* Sets torn saves aside. The result is a string, the path; -ENOENT if the run has no checkpoint. */
 cache_command cache_latest;
 
+/* The saves of a run that can be read, oldest first, as an array of {path, saved}. It changes
+ * nothing, and the run need not exist yet. */
+cache_command cache_readable;
+
 /* Makes this node one of a job's, given the options {job, nodes, rank} and perhaps {peers,
  * peer_address, interfaces, replicas, peer_bandwidth}. The result is {resume (a path, or null),
  * peers, lost}. `lost` says that there is nothing to resume from, although the run was saved to. */
@@ -90,6 +108,10 @@ cache_command cache_unpin;
 cache_command cache_remove;
 /* Brings back from the trash, or from where a torn save was set aside. */
 cache_command cache_undelete;
+
+/* Makes other tools' saves ckptfs's own, or with `dry_run` only checks them. The result is {items,
+ * bytes, dry_run, saves: [{path, step, bytes, outcome, why}]}, also after a failure. */
+cache_command cache_adopt;
 
 /* The two steps of finishing a run. Both fail if the run is being written. The loose files named in
  * the option `own_output` may be open. With `force` any loose file may be open, and other nodes'

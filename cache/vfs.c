@@ -8,6 +8,7 @@
 
 #include "base/json.h"
 #include "cache/peers/shared.h"
+#include "cache/vfs/call.h"
 #include "cache/vfs/local.h"
 #include "cache/vfs/view.h"
 
@@ -87,6 +88,8 @@ int cache_link(struct cache_call *call, const char *from, const char *to)
 
 int cache_unlink(struct cache_call *call, const char *path)
 {
+    if (call_need_adopted(call, path, false))
+        return CACHE_RETRY;
     g_autoptr(shared_run) run = run_above(call, path);
     if (!run)
         return local_unlink(call, path);
@@ -96,6 +99,8 @@ int cache_unlink(struct cache_call *call, const char *path)
 
 int cache_rmdir(struct cache_call *call, const char *path)
 {
+    if (call_need_adopted(call, path, false))
+        return CACHE_RETRY;
     g_autoptr(shared_run) run = run_above(call, path);
     if (!run)
         return holds_run(call, path) ? -EBUSY : local_rmdir(call, path);
@@ -105,6 +110,8 @@ int cache_rmdir(struct cache_call *call, const char *path)
 
 int cache_rename(struct cache_call *call, const char *from, const char *to, unsigned flags)
 {
+    if (call_need_adopted(call, from, true))
+        return CACHE_RETRY;
     g_autoptr(shared_run) run = run_above(call, from);
     g_autoptr(shared_run) target = run_above(call, to);
     if (run != target)
@@ -125,6 +132,8 @@ static struct peer_change new_attributes(const struct shared_run *run, const cha
 
 int cache_chmod(struct cache_call *call, const char *path, mode_t mode)
 {
+    if (call_need_adopted(call, path, false))
+        return CACHE_RETRY;
     g_autoptr(shared_run) run = run_above(call, path);
     if (!run)
         return local_chmod(call, path, mode);
@@ -135,6 +144,8 @@ int cache_chmod(struct cache_call *call, const char *path, mode_t mode)
 
 int cache_chown(struct cache_call *call, const char *path, uid_t uid, gid_t gid)
 {
+    if (call_need_adopted(call, path, false))
+        return CACHE_RETRY;
     g_autoptr(shared_run) run = run_above(call, path);
     if (!run)
         return local_chown(call, path, uid, gid);
@@ -147,6 +158,8 @@ int cache_chown(struct cache_call *call, const char *path, uid_t uid, gid_t gid)
 /* Peers do not share access times. */
 int cache_utimens(struct cache_call *call, const char *path, const struct timespec times[2])
 {
+    if (call_need_adopted(call, path, false))
+        return CACHE_RETRY;
     g_autoptr(shared_run) run = run_above(call, path);
     if (!run)
         return local_utimens(call, path, times);
@@ -193,6 +206,8 @@ static int set_shared_xattr(struct shared_run *run, struct cache_call *call, con
 int cache_setxattr(struct cache_call *call, const char *path, const char *name, const void *value,
                    size_t size, int flags)
 {
+    if (call_need_adopted(call, path, false))
+        return CACHE_RETRY;
     g_autoptr(shared_run) run = run_above(call, path);
     g_autoptr(GBytes) bytes = run ? g_bytes_new(value, size) : NULL;
     return run ? set_shared_xattr(run, call, path, name, bytes, flags)
@@ -201,6 +216,8 @@ int cache_setxattr(struct cache_call *call, const char *path, const char *name, 
 
 int cache_removexattr(struct cache_call *call, const char *path, const char *name)
 {
+    if (call_need_adopted(call, path, false))
+        return CACHE_RETRY;
     g_autoptr(shared_run) run = run_above(call, path);
     return run ? set_shared_xattr(run, call, path, name, NULL, 0)
                : local_removexattr(call, path, name);
@@ -212,6 +229,19 @@ int cache_file_open(struct cache_call *call, const char *path, int flags, mode_t
     g_autoptr(shared_run) run = run_above(call, path);
     return run ? shared_file_open(run, call, path, flags, mode, file)
                : local_file_open(call, path, flags, mode, file);
+}
+
+int cache_file_open_unnamed(struct cache_call *call, const char *directory, int flags, mode_t mode,
+                            struct cache_file **file)
+{
+    g_autoptr(shared_run) run = run_find(call->cache, directory);
+    return run ? -EOPNOTSUPP : local_file_open_unnamed(call, directory, flags, mode, file);
+}
+
+int cache_file_link(struct cache_call *call, struct cache_file *file, const char *path)
+{
+    g_autoptr(shared_run) run = run_above(call, path);
+    return run ? -EXDEV : local_file_link(call, file, path);
 }
 
 void cache_file_flush(struct cache_file *file)

@@ -40,6 +40,8 @@ struct cache_call {
     /* Private: what CACHE_RETRY is waiting for. */
     int (*prepare)(struct cache_call *call, const char *path);
     char *prepare_path;
+    bool deep;
+    bool freshened;
     bool completes; /* `prepare` gives the call's result */
     /* Private, in a shared run. */
     int64_t asked_at; /* an answer to an earlier question is too old */
@@ -104,6 +106,10 @@ struct cache_file;
  * the st_ino of their descriptors. Opening for writing clears setuid and setgid, unless by root. */
 int cache_file_open(struct cache_call *call, const char *path, int flags, mode_t mode,
                     struct cache_file **file);
+/* O_TMPFILE, and giving such a file a name. In a shared run they give -EOPNOTSUPP and -EXDEV. */
+int cache_file_open_unnamed(struct cache_call *call, const char *directory, int flags, mode_t mode,
+                            struct cache_file **file);
+int cache_file_link(struct cache_call *call, struct cache_file *file, const char *path);
 /* Opens the same backing file again, for a file that no longer has a name. Returns -ESTALE if that
  * would allow writes to bytes that a sealed generation still holds. */
 int cache_file_reopen(struct cache_file *file, int flags, struct cache_file **again);

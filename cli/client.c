@@ -21,6 +21,7 @@ void client_clear(struct client *client)
     g_clear_pointer(&client->mount, mount_entry_free);
     g_clear_pointer(&client->path, g_free);
     g_clear_pointer(&client->options, json_decref);
+    g_clear_pointer(&client->warned, g_hash_table_unref);
 }
 
 static char *resolve(const char *path, enum final_symlink final)
@@ -112,7 +113,8 @@ struct listener {
 static void show_warning(void *context, const char *path G_GNUC_UNUSED, const char *text)
 {
     struct listener *listener = context;
-    if (listener->client->quiet)
+    GHashTable *warned = listener->client->warned;
+    if (listener->client->quiet || (warned && !g_hash_table_add(warned, g_strdup(text))))
         return;
     progress_end(&listener->progress);
     print_warning("%s", text);
@@ -168,4 +170,57 @@ int client_run(const struct invocation *invocation, const char *command, enum fi
     int rc = client_locate(&client, operand(invocation, 0), final, error);
     return rc < 0 ? rc
                   : client_call(&client, command, invocation->arguments->timeout, result, error);
+}
+
+int64_t client_deadline(const struct invocation *invocation)
+{
+    int64_t timeout = invocation->arguments->timeout;
+    return timeout == CONTROL_NO_TIMEOUT ? timeout : clock_steady() + timeout;
+}
+
+int64_t client_time_left(int64_t deadline)
+{
+    return deadline == CONTROL_NO_TIMEOUT ? deadline : MAX(deadline - clock_steady(), 0);
+}
+
+static void add_result(json_t **total, json_t *result)
+{
+    const char *key;
+    json_t *value;
+    json_object_foreach (result, key, value) {
+        *total = *total ?: json_object();
+        json_t *sum = json_object_get(*total, key);
+        if (!sum)
+            json_object_set(*total, key, value);
+        else if (json_array_extend(sum, value) < 0)
+            json_integer_set(sum, json_integer_value(sum) + json_integer_value(value));
+    }
+}
+
+int client_run_each(const struct invocation *invocation, enum final_symlink final, json_t **total,
+                    struct error *error)
+{
+    int64_t deadline = client_deadline(invocation);
+    unsigned count = invocation->line.operands->len;
+    unsigned failures = 0;
+    int rc = 0;
+    for (unsigned i = 0; i < count; i++) {
+        auto_client struct client client = {0};
+        json_auto_t *result = NULL;
+        rc = client_locate(&client, operand(invocation, i), final, error)
+                 ?: client_call(&client, invocation->command->name, client_time_left(deadline),
+                                &result, error);
+        add_result(total, result);
+        if (rc == 0)
+            continue;
+        failures++;
+        print_reasons("not archived", result);
+        if ((count > 1 || rc == -EACCES) && !strstr(error->message, operand(invocation, i)))
+            error_prefix(error, rc, "%s", operand(invocation, i));
+        if (count > 1)
+            print_failure(error->message);
+    }
+    return count > 1 && failures > 0
+               ? error_set(error, -EIO, "%u of the %u paths failed", failures, count)
+               : rc;
 }

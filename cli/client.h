@@ -12,6 +12,7 @@ struct client {
     json_t *options;           /* an object passed to the command, or NULL; owned by the client */
     bool (*interrupted)(void); /* polled during a call, to give -EINTR; may be NULL */
     bool quiet;                /* the daemon's warnings are not shown */
+    GHashTable *warned;        /* if set, a set of the warnings so far, which are not repeated */
 };
 
 void client_clear(struct client *client);
@@ -40,6 +41,14 @@ int client_send(const struct client *client, const char *command, int64_t timeou
                 struct error *error);
 int client_receive(const struct client *client, int fd, int64_t timeout, json_t **result,
                    struct error *error);
+/* When the invocation's timeout ends, and the time until then. Both may be CONTROL_NO_TIMEOUT. */
+int64_t client_deadline(const struct invocation *invocation);
+int64_t client_time_left(int64_t deadline);
+/* Calls the command of the same name for each operand, also after one has failed. `*total` is the
+ * caller's. It has the sums of the results' numbers, and all items of their arrays, or is NULL if
+ * there was no such result. */
+int client_run_each(const struct invocation *invocation, enum final_symlink final, json_t **total,
+                    struct error *error);
 /* Locates the invocation's first operand, and calls with its timeout. */
 int client_run(const struct invocation *invocation, const char *command, enum final_symlink final,
                json_t **result, struct error *error);

@@ -35,6 +35,7 @@ struct command {
     const char *name;
     const char *operands[3];    /* their names */
     unsigned optional_operands; /* how many of the last may be left out */
+    bool repeats_operand;       /* the last may be given any number of times */
     const char *summary;        /* for the list of commands */
     const char *description;    /* for --help, in lines that fit a terminal */
     bool takes_command;         /* "-- COMMAND..." follows the operands */
@@ -73,8 +74,8 @@ static inline int exit_status(int rc)
 extern const struct command command_mount, command_unmount, command_wait, command_mirror,
     command_ls, command_status, command_latest, command_fetch, command_evict, command_pin,
     command_unpin, command_verify, command_rm, command_undelete, command_restore, command_join,
-    command_run, command_export, command_finish, command_cost, command_gc, command_lifecycle,
-    command_doctor;
+    command_run, command_adopt, command_export, command_finish, command_cost, command_gc,
+    command_lifecycle, command_doctor;
 
 /* Frees the strings in the common part, whether options or the command set them. */
 void arguments_clear(struct arguments *arguments);

@@ -132,6 +132,39 @@ static int open_folder(int run_fd)
     return or_errno(openat(run_fd, FINISH_FOLDER, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
 }
 
+/* Children go first, so the new owner cannot change a directory that is still being walked. */
+static int give_away(int parent_fd, const char *name, const struct stat *owner)
+{
+    struct stat attributes;
+    auto_close int fd = openat(parent_fd, name, O_PATH | O_NOFOLLOW | O_CLOEXEC);
+    if (fd < 0 || fstat(fd, &attributes) < 0)
+        return -errno;
+    if (attributes.st_uid != 0)
+        return 0;
+    g_autoptr(GPtrArray) names = NULL;
+    int rc = S_ISDIR(attributes.st_mode) ? file_list(fd, "", &names) : 0;
+    for (guint i = 0; rc == 0 && names && i < names->len; i++)
+        rc = give_away(fd, names->pdata[i], owner);
+    return rc ?: or_errno(fchownat(fd, "", owner->st_uid, owner->st_gid, AT_EMPTY_PATH));
+}
+
+int finish_export(const char *source, const char *staged, const struct export_options *options,
+                  struct export_result *result, struct error *error)
+{
+    struct stat attributes;
+    if (stat(source, &attributes) < 0)
+        return error_system(error, -errno, "cannot read %s", source);
+    mode_t usual = umask(0);
+    umask(usual | (attributes.st_mode & S_IRGRP ? 0 : S_IRWXG) |
+          (attributes.st_mode & S_IROTH ? 0 : S_IRWXO));
+    int rc = export_checkpoint(source, staged, options, result, error);
+    umask(usual);
+    if (rc == 0 && geteuid() == 0 && attributes.st_uid != 0 &&
+        (rc = give_away(AT_FDCWD, staged, &attributes)) < 0)
+        return error_system(error, rc, "cannot give the weights to the owner of %s", source);
+    return rc;
+}
+
 static int put_in_place(int folder_fd, const struct role *role)
 {
     g_autofree char *staged = path_join(STAGING, role->name);
@@ -161,5 +194,9 @@ int finish_publish(const struct finish_plan *plan, int run_fd, struct error *err
         if (rc < 0)
             return error_system(error, rc, "cannot make " FINISH_FOLDER "/%s", role->name);
     }
+    /* Otherwise the run's owner could not remove what root has made. */
+    struct stat run;
+    if (geteuid() == 0 && fstat(run_fd, &run) == 0 && run.st_uid != 0)
+        (void)fchownat(run_fd, FINISH_FOLDER, run.st_uid, run.st_gid, AT_SYMLINK_NOFOLLOW);
     return 0;
 }

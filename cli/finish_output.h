@@ -2,10 +2,16 @@
 #pragma once
 
 #include "cli/finish_plan.h"
+#include "formats/export/export.h"
 
 /* Where a role is exported until the receipt is written. The caller frees it. */
 char *finish_staged_path(const struct finish_plan *plan, const struct role *role);
 int finish_clear_staging(int run_fd, struct error *error);
+
+/* As export_checkpoint(), but the weights get the checkpoint's owner, and are kept from whoever
+ * could not read it. */
+int finish_export(const char *source, const char *staged, const struct export_options *options,
+                  struct export_result *result, struct error *error);
 
 /* 1 if the role has yet to be exported, and 0 if its weights are in place. Fails if something else
  * is in their place. */

@@ -185,3 +185,72 @@ void finish_print(const json_t *report)
     add_bill(&table, report, "after");
     table_print(&table, stdout);
 }
+
+static json_t *sum_bills(const json_t *runs, const char *name)
+{
+    struct bill total = {0};
+    for (size_t i = 0; i < json_array_size(runs); i++) {
+        const json_t *bill = json_object_get(json_array_get(runs, i), name);
+        total.bytes += (uint64_t)field_number(bill, "bytes");
+        total.month += json_real_value(json_object_get(bill, "dollars_per_month"));
+    }
+    return describe_bill(&total);
+}
+
+json_t *finish_summary(json_t *runs, bool dry_run)
+{
+    return json_pack("{sO so so sb}", "runs", runs, "before", sum_bills(runs, "before"), "after",
+                     sum_bills(runs, "after"), "dry_run", dry_run);
+}
+
+static char *find_note(const json_t *report)
+{
+    if (!json_object_get(report, "before"))
+        return *field_text(report, "refused")
+                   ? g_strconcat("refused: ", field_text(report, "refused"), NULL)
+                   : g_strconcat("skipped: ", field_text(report, "skipped"), NULL);
+    const char *why = field_text(json_object_get(report, "final"), "not_exported");
+    if (*why)
+        return g_strconcat("the final checkpoint stays whole: ", why, NULL);
+    bool names_best = json_is_object(json_object_get(report, "best"));
+    return g_strdup(!json_object_get(report, "final") || names_best ? "" : "it names no best");
+}
+
+static void add_summary_row(struct table *table, const char *name, const json_t *report)
+{
+    table_add(table, "%s", name);
+    for (const char *const *side = (const char *[]){"before", "after", NULL}; *side; side++) {
+        const json_t *bill = json_object_get(report, *side);
+        g_autofree char *size = field_size(bill, "bytes");
+        g_autofree char *dollars =
+            price_text(json_real_value(json_object_get(bill, "dollars_per_month")));
+        table_add_cells(table, bill ? size : "-", bill ? dollars : "-", NULL);
+    }
+    g_autofree char *note = find_note(report);
+    table_add(table, "%s", note);
+}
+
+void finish_print_summary(const json_t *summary)
+{
+    const json_t *runs = json_object_get(summary, "runs");
+    struct table table = table_new("lrrrrl");
+    table_add_cells(&table, "RUN", "BEFORE", "A MONTH", "AFTER", "A MONTH", "NOTE", NULL);
+    json_auto_t *trash = json_pack("{s[]}", "paths");
+    json_int_t bytes = 0;
+    json_int_t seconds = INT64_MAX;
+    double fee = 0;
+    for (size_t i = 0; i < json_array_size(runs); i++) {
+        const json_t *report = json_array_get(runs, i);
+        const json_t *own = json_object_get(report, "trash");
+        add_summary_row(&table, path_or_dot(field_text(report, "run")), report);
+        json_array_extend(json_object_get(trash, "paths"), json_object_get(own, "paths"));
+        bytes += field_number(own, "bytes");
+        seconds = own ? MIN(seconds, field_number(own, "seconds")) : seconds;
+        fee += json_real_value(json_object_get(own, "early_removal_dollars"));
+    }
+    add_summary_row(&table, "total", summary);
+    table_print(&table, stdout);
+    json_object_update_new(trash, json_pack("{sI sI sf}", "bytes", bytes, "seconds", seconds,
+                                            "early_removal_dollars", fee));
+    print_trash(trash, field_flag(summary, "dry_run"));
+}

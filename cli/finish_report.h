@@ -10,3 +10,8 @@
 json_t *finish_report(const struct finish_plan *plan, uint64_t new_bytes,
                       const struct prices *prices);
 void finish_print(const json_t *report);
+
+/* `runs` has a report for each run, or else {run, refused} or {run, skipped}. The result adds their
+ * totals, and is the caller's. */
+json_t *finish_summary(json_t *runs, bool dry_run);
+void finish_print_summary(const json_t *summary);

@@ -13,6 +13,7 @@ struct gc_arguments {
     struct arguments common;
     int64_t abandoned_after;
     bool apply;
+    bool empty_trash;
 };
 
 static int option_idleness(const char *text, void *field, struct error *error)
@@ -79,6 +80,7 @@ static int run_gc(struct invocation *invocation, struct error *error)
         .scope = target.path,
         .now = clock_wall(),
         .abandoned_after = arguments->abandoned_after,
+        .empty_trash = arguments->empty_trash,
         .apply = arguments->apply,
     };
     int rc = gc_run(&gc, error);
@@ -102,6 +104,8 @@ const struct command command_gc = {
     .options =
         (const struct option_spec[]){
             {"apply", NULL, option_flag, GC(apply), NULL, "delete, rather than only print", false},
+            {"empty-trash", NULL, option_flag, GC(empty_trash), NULL,
+             "also purge trash that has not expired", false},
             {"abandoned-after", "TIME", option_idleness, GC(abandoned_after), "7d",
              "how long an upload must have been idle", false},
             OPTION_JSON,

@@ -1,5 +1,19 @@
 #include "cli/client.h"
 #include "cli/output.h"
+#include "cli/runs.h"
+
+struct ls_arguments {
+    struct arguments common;
+    bool runs;
+};
+
+static void add_step(struct table *table, const json_t *row)
+{
+    if (json_is_integer(json_object_get(row, "step")))
+        table_add(table, "%lld", field_number(row, "step"));
+    else
+        table_add(table, "-");
+}
 
 static void add_row(struct table *table, const json_t *checkpoint)
 {
@@ -7,10 +21,7 @@ static void add_row(struct table *table, const json_t *checkpoint)
     g_autofree char *local = field_size(checkpoint, "local_bytes");
     g_autofree char *saved = field_age(checkpoint, "saved_at");
     table_add(table, "%s", field_text(checkpoint, "path"));
-    if (json_is_integer(json_object_get(checkpoint, "step")))
-        table_add(table, "%lld", field_number(checkpoint, "step"));
-    else
-        table_add(table, "-");
+    add_step(table, checkpoint);
     table_add(table, "%s", field_text(checkpoint, "state"));
     table_add(table, "%s", field_text(checkpoint, "tier"));
     table_add(table, "%s", field_text(checkpoint, "safety"));
@@ -33,17 +44,37 @@ static void print_table(const json_t *checkpoints)
     table_print(&table, stdout);
 }
 
+static void print_runs(const json_t *runs)
+{
+    struct table table = table_new("lrrlrrr");
+    table_add_cells(&table, "RUN", "CHECKPOINTS", "STEP", "SAFETY", "SIZE", "LOCAL", "SAVED", NULL);
+    for (size_t i = 0; i < json_array_size(runs); i++) {
+        const json_t *run = json_array_get(runs, i);
+        g_autofree char *size = field_size(run, "bytes");
+        g_autofree char *local = field_size(run, "local_bytes");
+        g_autofree char *saved = field_age(run, "saved_at");
+        table_add(&table, "%s", field_text(run, "run"));
+        table_add(&table, "%lld", field_number(run, "checkpoints"));
+        add_step(&table, run);
+        table_add_cells(&table, field_text(run, "safety"), size, local,
+                        field_number(run, "saved_at") ? saved : "-", NULL);
+    }
+    table_print(&table, stdout);
+}
+
 static int run_ls(struct invocation *invocation, struct error *error)
 {
     json_auto_t *checkpoints = NULL;
     if (client_run(invocation, "ls", FOLLOW_SYMLINK, &checkpoints, error) < 0)
         return EXIT_FAILED;
+    bool by_run = ((const struct ls_arguments *)invocation->arguments)->runs;
+    json_auto_t *rows = by_run ? runs_from_saves(checkpoints) : json_incref(checkpoints);
     if (invocation->arguments->json)
-        print_json(checkpoints);
-    else if (json_array_size(checkpoints) == 0)
+        print_json(rows);
+    else if (json_array_size(rows) == 0)
         puts("no checkpoints");
     else
-        print_table(checkpoints);
+        (by_run ? print_runs : print_table)(rows);
     return EXIT_DONE;
 }
 
@@ -54,6 +85,13 @@ const struct command command_ls = {
     .description = "Lists the checkpoints under PATH, oldest first: their state (writing, sealed,\n"
                    "doubtful, torn), their tier (local, both, archive, cold), their safety (disk,\n"
                    "replicated, archived), why they are there, and what happens next.",
-    .options = (const struct option_spec[]){OPTION_JSON, {0}},
+    .options =
+        (const struct option_spec[]){
+            {"runs", NULL, option_flag, offsetof(struct ls_arguments, runs), NULL,
+             "a row for each run instead", false},
+            OPTION_JSON,
+            {0},
+        },
+    .arguments_size = sizeof(struct ls_arguments),
     .run = run_ls,
 };

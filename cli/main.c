@@ -8,11 +8,11 @@
 #include "fs/control/protocol.h"
 
 static const struct command *const commands[] = {
-    &command_run,     &command_mount,     &command_unmount, &command_ls,     &command_status,
-    &command_latest,  &command_wait,      &command_mirror,  &command_fetch,  &command_evict,
-    &command_pin,     &command_unpin,     &command_verify,  &command_rm,     &command_undelete,
-    &command_restore, &command_join,      &command_export,  &command_finish, &command_cost,
-    &command_gc,      &command_lifecycle, &command_doctor,
+    &command_run,     &command_mount, &command_unmount,   &command_ls,     &command_status,
+    &command_latest,  &command_wait,  &command_mirror,    &command_fetch,  &command_evict,
+    &command_pin,     &command_unpin, &command_verify,    &command_rm,     &command_undelete,
+    &command_restore, &command_join,  &command_adopt,     &command_export, &command_finish,
+    &command_cost,    &command_gc,    &command_lifecycle, &command_doctor,
 };
 
 static void print_overview(FILE *out)
@@ -38,8 +38,8 @@ static void print_help(const struct command *command)
     printf("Usage: ckptfs %s", command->name);
     for (unsigned i = 0; command->operands[i]; i++)
         printf(i < required_operands(command) ? " %s" : " [%s]", command->operands[i]);
-    printf(" [OPTIONS]%s\n\n%s\n\nOptions:\n", command->takes_command ? " -- COMMAND..." : "",
-           command->description);
+    printf("%s [OPTIONS]%s\n\n%s\n\nOptions:\n", command->repeats_operand ? "..." : "",
+           command->takes_command ? " -- COMMAND..." : "", command->description);
     options_print(command->options, stdout);
 }
 
@@ -70,11 +70,11 @@ static int check_operands(const struct invocation *invocation, struct error *err
         return error_set(error, -EINVAL, "COMMAND is missing; put it last, after --");
     if (invocation->command->takes_command)
         given -= g_strv_length((char **)rest);
-    if (given > wanted)
+    if (given > wanted && !invocation->command->repeats_operand)
         return error_set(error, -EINVAL, "unexpected argument '%s'", operand(invocation, wanted));
     for (unsigned i = 0; i < MAX(given, required_operands(invocation->command)); i++) {
         if (i >= given || !*operand(invocation, i))
-            return error_set(error, -EINVAL, "%s is %s", names[i],
+            return error_set(error, -EINVAL, "%s is %s", names[MIN(i, wanted - 1)],
                              i >= given ? "missing" : "empty");
     }
     return 0;

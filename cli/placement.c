@@ -8,15 +8,12 @@ static int act(const struct invocation *invocation, const char *verb, enum final
                struct error *error)
 {
     json_auto_t *tally = NULL;
-    if (client_run(invocation, invocation->command->name, final, &tally, error) < 0) {
-        print_reasons("not archived", tally);
-        return EXIT_FAILED;
-    }
-    if (invocation->arguments->json)
+    int rc = client_run_each(invocation, final, &tally, error);
+    if (tally && invocation->arguments->json)
         print_json(tally);
-    else
+    else if (tally)
         print_tally(verb, tally);
-    return EXIT_DONE;
+    return exit_status(rc);
 }
 
 static int run_fetch(struct invocation *invocation, struct error *error)
@@ -27,6 +24,7 @@ static int run_fetch(struct invocation *invocation, struct error *error)
 const struct command command_fetch = {
     .name = "fetch",
     .operands = {"PATH"},
+    .repeats_operand = true,
     .summary = "download archived files ahead of use",
     .description = "Downloads everything under PATH that is only in the archive, so that reads "
                    "need no network.",
@@ -42,6 +40,7 @@ static int run_evict(struct invocation *invocation, struct error *error)
 const struct command command_evict = {
     .name = "evict",
     .operands = {"PATH"},
+    .repeats_operand = true,
     .summary = "free local space, archiving first",
     .description = "Frees the local copies of everything under PATH, after archiving what is not "
                    "archived yet.\n"
@@ -58,6 +57,7 @@ static int run_pin(struct invocation *invocation, struct error *error)
 const struct command command_pin = {
     .name = "pin",
     .operands = {"PATH"},
+    .repeats_operand = true,
     .summary = "protect checkpoints from being dropped",
     .description = "Protects the checkpoints under PATH: they are archived, and never dropped.",
     .options = options,
@@ -72,6 +72,7 @@ static int run_unpin(struct invocation *invocation, struct error *error)
 const struct command command_unpin = {
     .name = "unpin",
     .operands = {"PATH"},
+    .repeats_operand = true,
     .summary = "leave checkpoints to the policy again",
     .description =
         "Removes the pins from the checkpoints under PATH. What is archived stays archived.",
@@ -87,6 +88,7 @@ static int run_rm(struct invocation *invocation, struct error *error)
 const struct command command_rm = {
     .name = "rm",
     .operands = {"PATH"},
+    .repeats_operand = true,
     .summary = "remove checkpoints here and in the archive",
     .description =
         "Removes the checkpoints under PATH, and moves their archived copies to the trash at "
@@ -105,6 +107,7 @@ static int run_undelete(struct invocation *invocation, struct error *error)
 const struct command command_undelete = {
     .name = "undelete",
     .operands = {"PATH"},
+    .repeats_operand = true,
     .summary = "bring back what was removed or set aside",
     .description = "Brings PATH back from the trash, or from where a torn save was set aside.",
     .options = options,

@@ -12,7 +12,7 @@ static void print_success(const json_t *report)
 static int run_verify(struct invocation *invocation, struct error *error)
 {
     json_auto_t *report = NULL;
-    int rc = client_run(invocation, "verify", FOLLOW_SYMLINK, &report, error);
+    int rc = client_run_each(invocation, FOLLOW_SYMLINK, &report, error);
     if (report && invocation->arguments->json)
         print_json(report);
     else if (rc < 0)
@@ -25,6 +25,7 @@ static int run_verify(struct invocation *invocation, struct error *error)
 const struct command command_verify = {
     .name = "verify",
     .operands = {"PATH"},
+    .repeats_operand = true,
     .summary = "check archived and local bytes against their checksums",
     .description = "Reads every archived and local byte under PATH and compares it with the "
                    "recorded checksums.\n"

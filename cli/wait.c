@@ -2,8 +2,12 @@
 #include "cli/client.h"
 #include "cli/output.h"
 
-static int await(const struct invocation *invocation, const char *command, struct error *error)
+static int run_wait(struct invocation *invocation, struct error *error)
 {
+    const struct arguments *arguments = invocation->arguments;
+    const char *command = arguments->archived     ? "wait-archived"
+                          : arguments->replicated ? "wait-replicated"
+                                                  : "wait";
     json_auto_t *unarchived = NULL;
     int rc = client_run(invocation, command, FOLLOW_SYMLINK, &unarchived, error);
     if (rc < 0)
@@ -11,19 +15,10 @@ static int await(const struct invocation *invocation, const char *command, struc
     return exit_status(rc);
 }
 
-static int run_wait(struct invocation *invocation, struct error *error)
-{
-    const struct arguments *arguments = invocation->arguments;
-    return await(invocation,
-                 arguments->archived     ? "wait-archived"
-                 : arguments->replicated ? "wait-replicated"
-                                         : "wait",
-                 error);
-}
-
 static int run_mirror(struct invocation *invocation, struct error *error)
 {
-    return await(invocation, "mirror", error);
+    json_auto_t *unused = NULL;
+    return exit_status(client_run_each(invocation, FOLLOW_SYMLINK, &unused, error));
 }
 
 static const struct option_spec wait_options[] = {
@@ -49,6 +44,7 @@ const struct command command_wait = {
 const struct command command_mirror = {
     .name = "mirror",
     .operands = {"PATH"},
+    .repeats_operand = true,
     .summary = "archive now, whatever --mirror-every says",
     .description = "Makes everything under PATH due for upload, and waits until it is archived. On "
                    "failure it\n"

@@ -233,6 +233,12 @@ static file_check *check_for(const struct save_file *file)
     return name_is_tensor_file(name) || name == file->path ? check_tensors : NULL;
 }
 
+enum reading examination_reading(const char *path)
+{
+    file_check *check = check_for(&(struct save_file){.path = path});
+    return !check ? READS_NOTHING : check == check_tensors ? READS_STRUCTURE : READS_ALL;
+}
+
 static int check_file(struct examination *examination, const struct save_file *file)
 {
     g_autofree char *rank = match_group("(__\\d+)_\\d+\\.distcp", path_name(file->path));

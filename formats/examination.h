@@ -33,3 +33,12 @@ void examination_miss(struct examination *examination, enum verdict verdict, con
 /* Checks every file by its own format, and the lists of files that some hold, at any depth.
  * Fails only if the disk does. */
 int examination_check_files(struct examination *examination);
+
+enum reading {
+    READS_NOTHING,
+    READS_STRUCTURE, /* the header of a safetensors file, or the directory and pickle of a zip */
+    READS_ALL,
+};
+
+/* How much of a new file that reads. */
+enum reading examination_reading(const char *path);

@@ -71,14 +71,26 @@ static int read_ends(int fd, struct zip_tail *tail, struct error *error)
                              (uint64_t)status.st_size - length);
 }
 
-/*
- * A zip that is cut right after a zip inside it ends like a whole one, but its offsets lead astray.
- */
+static uint64_t directory_start(const struct zip_tail *tail)
+{
+    return is_signature(tail->end64_signature, END64_SIGNATURE)
+               ? GUINT64_FROM_LE(tail->directory_start64)
+               : GUINT32_FROM_LE(tail->directory_start);
+}
+
+uint64_t zip_file_directory_start(int fd)
+{
+    struct zip_tail tail = {0};
+    return read_ends(fd, &tail, NULL) == 0 && is_signature(tail.end_signature, END_SIGNATURE)
+               ? directory_start(&tail)
+               : UINT64_MAX;
+}
+
+/* A zip that is cut right after a zip inside it ends like a whole one, but its offsets lead
+ * astray. */
 static bool has_directory(int fd, const struct zip_tail *tail)
 {
-    uint64_t start = is_signature(tail->end64_signature, END64_SIGNATURE)
-                         ? GUINT64_FROM_LE(tail->directory_start64)
-                         : GUINT32_FROM_LE(tail->directory_start);
+    uint64_t start = directory_start(tail);
     char signature[SIGNATURE_SIZE];
     return is_signature(tail->end_signature, END_SIGNATURE) &&
            file_read_exactly(fd, signature, sizeof signature, start) == 0 &&

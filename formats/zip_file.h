@@ -13,6 +13,8 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(zip_t, zip_discard)
 
 /* The caller discards `*zip`, and still owns `fd`. */
 int zip_file_open(int fd, zip_t **zip, struct error *error);
+/* As the end of the file gives it; UINT64_MAX if it gives none. */
+uint64_t zip_file_directory_start(int fd);
 /* At most ZIP_FILE_MAX_ENTRIES. */
 int zip_file_entry_count(zip_t *zip);
 /* Never NULL. */

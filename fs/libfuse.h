@@ -6,6 +6,9 @@
 
 #define LIBFUSE_AT_LEAST(minor) (FUSE_MAJOR_VERSION > 3 || FUSE_MINOR_VERSION >= (minor))
 
+/* The name that the kernel gives a file opened with O_TMPFILE. */
+#define LIBFUSE_NO_NAME "/"
+
 #if LIBFUSE_AT_LEAST(14)
 /* Has a mounted session read and write its device through `hooks`. It still splices replies. */
 void libfuse_hook(struct fuse_session *session, struct fuse_custom_io hooks);

@@ -198,10 +198,13 @@ struct node *nodes_add(struct nodes *nodes, struct node *parent, const char *nam
                        struct node *node, const struct stat *attributes)
 {
     LOCK_SCOPE(&nodes->lock);
-    drop_name(nodes, find_name(parent, name));
+    if (name)
+        drop_name(nodes, find_name(parent, name));
     if (!node)
         node = new_node(nodes);
-    add_name(parent, name, node);
+    node->is_unnamed = !name;
+    if (name)
+        add_name(parent, name, node);
     return record(nodes, node, attributes);
 }
 

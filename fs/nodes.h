@@ -24,6 +24,8 @@ struct node {
      * in the order of opening. */
     pthread_mutex_t opening;
 
+    atomic_bool is_unnamed; /* it was made by O_TMPFILE, and has not had a name yet */
+
     /* The rest is guarded by `nodes.lock`. */
     uint64_t references;    /* the kernel's lookups, the names below it, and its handles */
     GSList *names;          /* several for hard links; none once it is removed or displaced */
@@ -73,7 +75,8 @@ bool nodes_has_suffix(const struct node *node, const char *suffix);
 /* The node for an entry that has these attributes, with one more reference. */
 struct node *nodes_look_up(struct nodes *nodes, struct node *parent, const char *name,
                            const struct stat *attributes);
-/* The same for an entry that was just made: a hard link to `node`, or something new if NULL. */
+/* The same for an entry that was just made: a hard link to `node`, or something new if NULL.
+ * `name` is NULL for O_TMPFILE. */
 struct node *nodes_add(struct nodes *nodes, struct node *parent, const char *name,
                        struct node *node, const struct stat *attributes);
 /* The node at a name, with one more reference, or NULL. */

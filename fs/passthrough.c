@@ -51,6 +51,8 @@ static void name_backing(struct fuse_file_info *info, int backing_id)
 
 enum {
     OPCODE_INIT = 26,
+    OPCODE_CREATE = 35,
+    OPCODE_TMPFILE = 51,
     INIT_PARALLEL_DIROPS = 1 << 18,
     INIT_HANDLE_KILLPRIV_V2 = 1 << 28,
     INIT_EXTENDED = 1 << 30,
@@ -81,7 +83,11 @@ static _Thread_local int next_backing_id;
 static ssize_t read_request(int fd, void *buffer, size_t size, G_GNUC_UNUSED void *context)
 {
     ssize_t length = read(fd, buffer, size);
-    const struct init_request *request = buffer;
+    struct init_request *request = buffer;
+    /* The two have the same form, and this libfuse knows only one. */
+    if (length >= (ssize_t)offsetof(struct init_request, major) &&
+        request->opcode == OPCODE_TMPFILE)
+        request->opcode = OPCODE_CREATE;
     if (length >= (ssize_t)offsetof(struct init_request, flags2) && request->opcode == OPCODE_INIT)
         memcpy(&offer, request, MIN((size_t)length, sizeof offer));
     return length;

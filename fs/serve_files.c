@@ -53,12 +53,16 @@ static int create_file(struct request *request, const char *path, struct creatio
 {
     /* Always use O_EXCL. If the file has appeared since the kernel's lookup, the kernel has not
      * checked its permissions, and -ESTALE makes it start again. */
-    int rc =
-        cache_file_open(&request->call, path, new->flags | O_CREAT | O_EXCL, new->mode, &new->file);
+    int rc = new->name
+                 ? cache_file_open(&request->call, path, new->flags | O_CREAT | O_EXCL, new->mode,
+                                   &new->file)
+                 : cache_file_open_unnamed(&request->call, path, new->flags, new->mode, &new->file);
     if (rc == -EEXIST && !(new->flags &O_EXCL))
         return -ESTALE;
     if (rc == 0)
         rc = or_errno(fstat(cache_file_fd(new->file), &new->attributes));
+    /* The kernel takes one off for a file that has no name. */
+    new->attributes.st_nlink = 1;
     if (rc == 0)
         new->node = nodes_add(request->nodes, request->node, new->name, NULL, &new->attributes);
     return rc;
@@ -67,6 +71,7 @@ static int create_file(struct request *request, const char *path, struct creatio
 static void on_create(fuse_req_t req, fuse_ino_t parent, const char *name, mode_t mode,
                       struct fuse_file_info *info)
 {
+    name = g_str_equal(name, LIBFUSE_NO_NAME) ? NULL : name;
     struct request request = request_begin(req, parent);
     struct creation new = {.name = name, .flags = info->flags, .mode = mode & ALLPERMS};
     int rc = AT_PATH(&request, CACHE_SHARED, name, create_file(&request, path, &new));
@@ -84,6 +89,13 @@ static void on_create(fuse_req_t req, fuse_ino_t parent, const char *name, mode_
     if (rc < 0 || !reply_open(req, &entry, info, handle))
         nodes_release(request.nodes, new.node, 1);
 }
+
+#if LIBFUSE_AT_LEAST(17)
+static void on_tmpfile(fuse_req_t req, fuse_ino_t parent, mode_t mode, struct fuse_file_info *info)
+{
+    on_create(req, parent, LIBFUSE_NO_NAME, mode, info);
+}
+#endif
 
 /* close() waits for this, and not for RELEASE. It also fails if the daemon has died. */
 static void on_flush(fuse_req_t req, G_GNUC_UNUSED fuse_ino_t id, struct fuse_file_info *info)
@@ -210,6 +222,9 @@ void serve_files(struct fuse_lowlevel_ops *handlers)
 {
     handlers->open = on_open;
     handlers->create = on_create;
+#if LIBFUSE_AT_LEAST(17)
+    handlers->tmpfile = on_tmpfile;
+#endif
     handlers->flush = on_flush;
     handlers->release = on_release;
     handlers->read = on_read;

@@ -113,18 +113,22 @@ static void on_symlink(fuse_req_t req, const char *target, fuse_ino_t parent, co
 }
 
 static int make_link(struct request *request, const char *path, const char *name,
-                     struct entry *entry)
+                     const struct handle *open, struct entry *entry)
 {
     g_autofree char *from = nodes_path(request->nodes, entry->node, NULL);
-    return from ? made(request, cache_link(&request->call, from, path), path, name, entry)
-                : -ESTALE;
+    int rc = from                              ? cache_link(&request->call, from, path)
+             : open && entry->node->is_unnamed ? cache_file_link(&request->call, open->file, path)
+                                               : -ESTALE;
+    return made(request, rc, path, name, entry);
 }
 
 static void on_link(fuse_req_t req, fuse_ino_t id, fuse_ino_t parent, const char *name)
 {
+    struct request source = request_begin(req, id);
     struct request request = request_begin(req, parent);
-    struct entry entry = {.node = nodes_get(request.nodes, id)};
-    int rc = AT_PATH(&request, CACHE_SHARED, name, make_link(&request, path, name, &entry));
+    struct entry entry = {.node = source.node};
+    g_autoptr(handle_reference) open = handles_borrow(&source);
+    int rc = AT_PATH(&request, CACHE_SHARED, name, make_link(&request, path, name, open, &entry));
     reply_entry(req, &request, rc, &entry);
 }
 

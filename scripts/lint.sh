@@ -24,7 +24,7 @@ forbid() {
 
 # A call needs a prototype, so the includes show every dependency.
 order_of_includes() {
-    local status=0 i rooms=(policy disk model fetch seal mirror listing job vfs peers commands)
+    local status=0 i rooms=(policy disk model fetch seal mirror listing adopt job vfs peers commands)
     local later
     for i in "${!rooms[@]}"; do
         later=$(printf 'cache/%s[/.]|' "${rooms[@]:i+1}" cache recovery)

@@ -1,7 +1,9 @@
 #include "admin/cost/report.h"
 
 #include "admin/lifecycle/schedule.h"
+#include "backends/archive/record.h"
 #include "base/json.h"
+#include "base/path.h"
 #include "base/scope.h"
 
 #define REPORT_VERSION 1
@@ -105,7 +107,7 @@ static int compare_cost(const void *left, const void *right)
                                    : strcmp(first->name, second->name);
 }
 
-/* Names the row that an item is counted in. The caller frees it. */
+/* Names the row that an item is counted in, or gives NULL for none. The caller frees it. */
 typedef char *row_namer(const struct stored_data *stored_data);
 
 /* `always` (NULL-terminated) names rows to include even if they are empty. The most expensive row
@@ -119,7 +121,8 @@ static json_t *tabulate(const struct inventory *inventory, const struct prices *
         find_tally(tallies, *always);
     FOR_EACH (struct stored_data, stored_data, inventory->stored_data) {
         g_autofree char *name = name_row(stored_data);
-        count(find_tally(tallies, name), stored_data, prices, inventory->now);
+        if (name)
+            count(find_tally(tallies, name), stored_data, prices, inventory->now);
     }
     g_autoptr(GPtrArray) sorted = g_ptr_array_new();
     FOR_EACH_VALUE (struct tally, tally, tallies)
@@ -138,7 +141,9 @@ static char *as_total(const struct stored_data *stored_data G_GNUC_UNUSED)
 
 static char *by_run(const struct stored_data *stored_data)
 {
-    return report_run_name(stored_data->group);
+    return g_str_equal(path_name(stored_data->group->run), ARCHIVE_OWN)
+               ? NULL
+               : report_run_name(stored_data->group);
 }
 
 static char *by_owner(const struct stored_data *stored_data)

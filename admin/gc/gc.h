@@ -10,6 +10,7 @@ struct gc {
     const char *scope; /* a path in the archive; "" for all of it */
     int64_t now;
     int64_t abandoned_after; /* how long an upload must have shown no sign of life */
+    bool empty_trash;        /* even what has not expired */
     bool apply;              /* or else nothing is changed */
 
     /* Made by gc_run(). */

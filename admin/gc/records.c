@@ -81,9 +81,9 @@ static void judge_trash(const struct gc *gc, const struct manifest *manifest,
 {
     int64_t expires = CLAMP(manifest->expires, 0, INT64_MAX / 2);
     g_autofree char *time = text_duration(ABS(expires - gc->now));
-    verdict->purge = expires <= gc->now;
+    verdict->purge = expires <= gc->now || gc->empty_trash;
     g_snprintf(verdict->why, sizeof verdict->why,
-               verdict->purge ? "expired %s ago" : "expires in %s", time);
+               expires <= gc->now ? "expired %s ago" : "expires in %s", time);
 }
 
 /* Leaves `verdict->kind` NULL for what is live. */

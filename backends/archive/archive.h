@@ -29,6 +29,7 @@ struct listing {
     /* The store's raw listing of the directory, including hidden objects and other tools'. */
     GHashTable *objects;  /* struct store_object, by key */
     GHashTable *prefixes; /* a set of names */
+    GHashTable *nodes;    /* struct store_node, by name */
 };
 
 /* `known` (may be NULL) maps archive_source_key() to records seen before, which are given again
@@ -41,6 +42,8 @@ int archive_list(struct store *store, const char *directory, GHashTable *known,
 int archive_list_sparingly(struct store *store, const char *directory, GHashTable *known,
                            struct listing *listing, struct error *error);
 void listing_clear(struct listing *listing);
+/* Gives another tool's file or directory the owner and mode that it has in a directory archive. */
+void listing_take_owner(const struct listing *listing, struct entry *entry);
 /* The first makes an empty table like a listing's `objects`. The second moves the items of a
  * store's array into such a table, and frees the array. */
 GHashTable *listing_objects_new(void);
@@ -92,6 +95,11 @@ int archive_commit(struct store *store, const struct commit *commit, struct reco
 int archive_shift(struct store *store, struct record **record, const struct token *id,
                   enum manifest_state from, enum manifest_state to, int64_t expires,
                   struct error *error);
+
+/* Deletes the empty `folder/` object that another tool may have made for a directory. Shifting a
+ * current manifest does that for its directories. */
+int archive_remove_marker(struct store *store, const char *directory, const char *path,
+                          struct error *error);
 
 struct tidying {
     struct token writer; /* this writer's intents count as abandoned */

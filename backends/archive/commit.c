@@ -144,9 +144,9 @@ static int add_intent(struct record *record, void *context, struct error *error 
 struct transfer {
     struct committer *committer;
     GPtrArray *entries;
+    bool *copied; /* for each; the others are sent from disk */
 };
 
-/* An entry left without checksums is sent from disk instead. */
 static int copy_from_origin(void *context, size_t index, struct error *error)
 {
     struct transfer *transfer = context;
@@ -154,7 +154,7 @@ static int copy_from_origin(void *context, size_t index, struct error *error)
     struct entry *entry = transfer->entries->pdata[index];
     const struct origin *found = g_hash_table_lookup(commit->origins, entry->id.text);
     const struct entry *origin = found ? found->entry : NULL;
-    if (!origin || !origin->crcs)
+    if (!origin)
         return 0;
     if (!entry->etag) {
         g_autofree char *note = object_note(entry);
@@ -165,7 +165,8 @@ static int copy_from_origin(void *context, size_t index, struct error *error)
             return rc == OBJECT_GONE || rc == STORE_COLD ? 0 : rc;
     }
     entry->block_size = origin->block_size;
-    entry->crcs = g_bytes_ref(origin->crcs);
+    entry->crcs = origin->crcs ? g_bytes_ref(origin->crcs) : NULL;
+    transfer->copied[index] = true;
     commit->source->advance(commit->source->context, entry->size);
     return 0;
 }
@@ -176,15 +177,17 @@ static int store_objects(struct committer *committer, bool marker, struct error 
     FOR_EACH (struct entry, entry, committer->missing)
         if (!entry->owner && (g_strcmp0(entry->path, committer->manifest->marker) == 0) == marker)
             g_ptr_array_add(entries, entry);
-    struct transfer transfer = {committer, entries};
+    g_autofree bool *copied = g_new0(bool, entries->len);
+    struct transfer transfer = {committer, entries, copied};
     int rc = parallel_run(entries->len, ARCHIVE_WIDTH, copy_from_origin, &transfer, error);
     if (rc < 0)
         return rc;
 
     g_autofree struct upload *uploads = g_new(struct upload, entries->len);
     g_autoptr(GPtrArray) notes = g_ptr_array_new_with_free_func(g_free);
-    FOR_EACH (struct entry, entry, entries) {
-        if (entry->crcs)
+    for (guint i = 0; i < entries->len; i++) {
+        struct entry *entry = entries->pdata[i];
+        if (copied[i])
             continue;
         char *note = object_note(entry);
         uploads[notes->len] = (struct upload){
@@ -333,10 +336,23 @@ static int shift_manifest(struct record *record, void *context, struct error *er
     return 1;
 }
 
+int archive_remove_marker(struct store *store, const char *directory, const char *path,
+                          struct error *error)
+{
+    g_autofree char *key = path_join(directory, path);
+    return store->ops->remove_marker ? store->ops->remove_marker(store, key, error) : 0;
+}
+
 int archive_shift(struct store *store, struct record **record, const struct token *id,
                   enum manifest_state from, enum manifest_state to, int64_t expires,
                   struct error *error)
 {
+    const struct manifest *leaving = from == MANIFEST_CURRENT ? record_find_id(*record, id) : NULL;
+    int rc = 0;
+    if (leaving && (leaving->adopted || leaving->kind == KIND_DIRECTORY))
+        FOR_EACH (struct entry, entry, leaving->entries)
+            if (entry->type == ENTRY_DIRECTORY)
+                rc = rc ?: archive_remove_marker(store, (*record)->directory, entry->path, error);
     struct shift shift = {id, from, to, expires};
-    return record_update(store, record, shift_manifest, &shift, error);
+    return rc ?: record_update(store, record, shift_manifest, &shift, error);
 }

@@ -105,6 +105,8 @@ int download_block(struct store *store, const struct download *download, struct 
     for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
         uint32_t crc;
         int rc = read_once(store, download, &crc, error);
+        if (download->crc)
+            *download->crc = crc;
         if (rc < 0 || !entry->crcs || crc == blocks_crc(entry, download->block))
             return rc;
     }

@@ -16,6 +16,7 @@ struct download {
      * threads that wait there spin instead of sleeping. */
     pthread_mutex_t *writing;
     unsigned slices; /* up to this many connections share the block; 0 means 1 */
+    uint32_t *crc;   /* gets the block's checksum; may be NULL */
 };
 
 /* After a failure, the block's range in the file has undefined contents. -EBADMSG if the block does

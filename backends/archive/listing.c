@@ -17,6 +17,7 @@
 struct lister {
     struct store *store;
     const char *directory;
+    const struct listing *listing;
     GHashTable *known;
     GHashTable *claimed; /* names in the directory that records account for */
 
@@ -67,7 +68,11 @@ static int read_loose(void *context, size_t index, struct error *error)
     int rc = lister->store->ops->head(lister->store, listed->key, &object, error);
     if (rc < 0)
         return rc == -ENOENT ? 0 : rc;
-    return archive_describe_loose(&object, &lister->found[index], error);
+    rc = archive_describe_loose(&object, &lister->found[index], error);
+    if (rc == 0 && !object.note)
+        listing_take_owner(lister->listing,
+                           manifest_first(record_find(lister->found[index], MANIFEST_CURRENT)));
+    return rc;
 }
 
 static int read_all(struct lister *lister, GPtrArray *objects, parallel_task *read,
@@ -239,14 +244,18 @@ static int check_exists(void *context, size_t index, struct error *error)
 static int list(struct store *store, const char *directory, GHashTable *known, bool sparingly,
                 struct listing *listing, struct error *error)
 {
+    listing->nodes = NULL;
     listing->deferred = g_ptr_array_new_with_free_func(g_free);
     listing->records = g_ptr_array_new_with_free_func((GDestroyNotify)record_unref);
     listing->directories = g_ptr_array_new_with_free_func(g_free);
     listing->objects = listing_objects_new();
     listing->prefixes = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
     g_autoptr(GHashTable) claimed = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
-    struct lister lister = {
-        .store = store, .directory = directory, .known = known, .claimed = claimed};
+    struct lister lister = {.store = store,
+                            .directory = directory,
+                            .listing = listing,
+                            .known = known,
+                            .claimed = claimed};
     if (!*directory)
         claim_name(&lister, ARCHIVE_OWN);
 
@@ -257,6 +266,8 @@ static int list(struct store *store, const char *directory, GHashTable *known, b
     g_autoptr(GPtrArray) none = g_ptr_array_new();
     g_autofree char *folder = record_folder(directory);
     int rc = store->ops->list(store, directory, objects, directories, error);
+    if (rc == 0)
+        rc = store_list_nodes(store, directory, &listing->nodes, error);
     if (rc == 0)
         rc = store->ops->list(store, folder, records, unused, error);
     if (rc == 0)
@@ -304,4 +315,15 @@ void listing_clear(struct listing *listing)
     g_clear_pointer(&listing->directories, g_ptr_array_unref);
     g_clear_pointer(&listing->objects, g_hash_table_unref);
     g_clear_pointer(&listing->prefixes, g_hash_table_unref);
+    g_clear_pointer(&listing->nodes, g_hash_table_unref);
+}
+
+void listing_take_owner(const struct listing *listing, struct entry *entry)
+{
+    const struct store_node *node = g_hash_table_lookup(listing->nodes, entry->path);
+    if (!node)
+        return;
+    entry->mode = node->mode & (S_ISDIR(node->mode) ? 03777 : 0777);
+    entry->uid = node->uid;
+    entry->gid = node->gid;
 }

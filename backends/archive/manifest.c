@@ -50,6 +50,7 @@ void entry_set_object(struct entry *entry, const struct entry *from)
     entry->block_size = from->block_size;
     entry->cold = from->cold;
     entry->stays = from->stays;
+    entry->note_id = from->note_id;
 }
 
 bool entry_same_file(const struct entry *left, const struct entry *right)

@@ -41,10 +41,13 @@ struct entry {
     char *key;     /* NULL until an intent picks one */
     char *etag;
     uint64_t block_size;
-    GBytes *crcs; /* a big-endian CRC32C for each block; NULL for another tool's object */
+    GBytes *crcs; /* a big-endian CRC32C for each block; NULL if they are not known */
     bool cold;
     bool stays;  /* tidying leaves the object at `key` */
     char *owner; /* the key of the record that owns the object, if this only refers to it */
+
+    struct token
+        note_id; /* if an adopted object has a note, which is then a copy's, the id in it */
 
     /* The local tier's name for the bytes. Kept in the index, never in the archive. */
     struct token content;
@@ -100,6 +103,7 @@ struct manifest {
     char *layout;
     char *marker; /* the path that is uploaded last, or NULL */
     bool pinned;
+    bool adopted; /* another tool wrote its first generation, under this name */
     struct save_facts facts;
 
     GPtrArray *entries;  /* struct entry, parents before their children */
@@ -119,6 +123,11 @@ struct entry *entry_copy(const struct entry *entry);
 void entry_free(struct entry *entry);
 /* Takes over the object of `from`: its key, ETag and checksums. */
 void entry_set_object(struct entry *entry, const struct entry *from);
+/* The id that the object's note has, if it has one. */
+static inline const struct token *entry_note_id(const struct entry *entry)
+{
+    return entry->note_id.text[0] ? &entry->note_id : &entry->id;
+}
 /* Whether a reader of the tree could tell the two apart. Files are compared by `content`. */
 bool entry_same(const struct entry *left, const struct entry *right);
 

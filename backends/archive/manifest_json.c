@@ -33,6 +33,8 @@ static json_t *entry_to_json(const struct entry *entry, enum json_form form)
                                            json_from_bytes(entry->crcs)));
     if (entry->stays)
         json_object_set_new(json, "stays", json_true());
+    if (entry->note_id.text[0])
+        json_object_set_new(json, "note_id", json_string(entry->note_id.text));
     if (entry->owner)
         json_object_set_new(json, "owner", json_string(entry->owner));
     if (form == FORM_LOCAL)
@@ -127,6 +129,8 @@ json_t *manifest_to_json(const struct manifest *manifest, enum json_form form)
         manifest->marker, "pinned", manifest->pinned, "entries",
         entries_to_json(manifest->entries, form), "pointers",
         entries_to_json(manifest->pointers, form), "best", json_from_strings(manifest->best));
+    if (manifest->adopted)
+        json_object_set_new(json, "adopted", json_true());
     job_to_json(manifest, json);
     facts_to_json(&manifest->facts, json);
     return json;
@@ -154,6 +158,7 @@ static int object_from_json(json_t *json, enum json_form form, struct entry *ent
     entry->key = g_strdup(key);
     entry->etag = g_strdup(etag);
     entry->stays = json_is_true(json_object_get(json, "stays"));
+    token_parse(json_get_text(json, "note_id"), &entry->note_id);
     entry->owner = g_strdup(json_get_text(json, "owner"));
     entry->crcs = json_to_bytes(json_object_get(json, "crc32c"));
     if (entry->crcs && g_bytes_get_size(entry->crcs) != blocks_count(entry) * sizeof(uint32_t))
@@ -277,6 +282,7 @@ int manifest_from_json(json_t *json, enum json_form form, struct manifest **mani
     parsed->layout = g_strdup(layout);
     parsed->marker = g_strdup(marker);
     parsed->pinned = pinned;
+    parsed->adopted = json_is_true(json_object_get(json, "adopted"));
     json_to_strings(json_object_get(json, "best"), parsed->best);
     job_from_json(json, parsed);
     facts_from_json(json_object_get(json, "facts"), &parsed->facts);

@@ -197,7 +197,7 @@ static int version_of(const struct record *record)
     bool newer = record->references->len > 0 || g_str_has_suffix(record->name, RECORD_LOOSE_SUFFIX);
     FOR_EACH (struct manifest, manifest, record->manifests)
         FOR_EACH (struct entry, entry, manifest->entries)
-            newer |= entry->owner != NULL;
+            newer |= entry->owner || manifest->adopted;
     FOR_EACH (struct garbage, garbage, record->garbage)
         newer |= garbage->owner != NULL;
     return newer ? RECORD_VERSION : ARCHIVE_VERSION;

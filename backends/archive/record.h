@@ -14,7 +14,8 @@
     (-ENODATA) /* a local file could not be read for upload, or changed meanwhile */
 
 #define ARCHIVE_VERSION 1
-/* Of a record that has to do with references, which an older ckptfs must leave alone. */
+/* Of a record that has to do with references or adoption, which an older ckptfs must leave
+ * alone. */
 #define RECORD_VERSION 2
 #define ARCHIVE_OWN ".ckptfs"
 #define RECORD_FOLDER ARCHIVE_OWN "/records"

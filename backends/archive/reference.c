@@ -94,11 +94,11 @@ static GHashTable *index_objects(const struct record *record)
     g_autoptr(GHashTable) files = record_files(record);
     FOR_EACH_VALUE (struct entry, entry, files)
         if (!entry->owner)
-            g_hash_table_insert(
-                objects, entry->key,
-                g_memdup2(
-                    &(struct reference){.key = entry->key, .id = entry->id, .etag = entry->etag},
-                    sizeof(struct reference)));
+            g_hash_table_insert(objects, entry->key,
+                                g_memdup2(&(struct reference){.key = entry->key,
+                                                              .id = *entry_note_id(entry),
+                                                              .etag = entry->etag},
+                                          sizeof(struct reference)));
     FOR_EACH (struct reference, reference, record->references)
         g_hash_table_insert(objects, reference->key, g_memdup2(reference, sizeof *reference));
     return objects;

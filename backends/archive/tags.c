@@ -65,6 +65,26 @@ int tags_read(struct store *store, const char *key, char ***tags, struct error *
     return rc == -EOPNOTSUPP || rc == -EACCES ? 0 : rc;
 }
 
+int tags_add(struct store *store, const char *key, char **tags, struct error *error)
+{
+    g_auto(GStrv) found = NULL;
+    int rc = store->ops->get_tags ? store->ops->get_tags(store, key, &found, error) : -EOPNOTSUPP;
+    char *all[STORE_MAX_TAGS + 1] = {NULL};
+    size_t count = 0;
+    for (char **tag = found; tag && *tag && count < STORE_MAX_TAGS; tag++)
+        if (tag != find_slot(found, TAG_ROLE))
+            all[count++] = *tag;
+    for (; *tags && count < STORE_MAX_TAGS; tags++) {
+        g_autofree char *name = g_strndup(*tags, strcspn(*tags, "="));
+        if (!find_slot(all, name))
+            all[count++] = *tags;
+    }
+    rc = rc ?: store->ops->set_tags(store, key, all, error);
+    if (rc == -EACCES)
+        store_learn(store, QUIRK_NO_TAGS);
+    return rc == -EOPNOTSUPP || rc == -EACCES || rc == STORE_COLD ? 0 : rc;
+}
+
 struct retagging {
     struct store *store;
     const struct manifest *manifest;

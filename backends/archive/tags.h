@@ -23,6 +23,9 @@ char *tags_user_name(uid_t uid);
 
 /* Sets `*tags` to NULL, and succeeds, where the store has no tags or may not show them. */
 int tags_read(struct store *store, const char *key, char ***tags, struct error *error);
+/* Adds those of `tags` whose keys the object lacks, as far as there is room, and sets its role. It
+ * succeeds where the store has no tags. */
+int tags_add(struct store *store, const char *key, char **tags, struct error *error);
 /* If `manifest` pins or unpins `before` (which may be NULL), changes the role of its objects. */
 int tags_follow_pin(struct store *store, const struct manifest *before,
                     const struct manifest *manifest, struct error *error);

@@ -68,7 +68,7 @@ static int discard(struct record *record, const GPtrArray *dropped)
             g_autofree char *other = path_within(entry->key, ARCHIVE_OWN)
                                          ? record_own_key(record, entry)
                                          : record_spare_key(entry);
-            record_add_garbage(record, entry->key, &entry->id, entry->etag);
+            record_add_garbage(record, entry->key, entry_note_id(entry), entry->etag);
             record_add_garbage(record, other, &entry->id, "");
         }
     return dropped->len > 0;
@@ -230,6 +230,7 @@ static int copy_entry(void *context, size_t index, struct error *error)
     g_free(entry->etag);
     entry->key = g_steal_pointer(&key);
     entry->etag = etag;
+    entry->note_id = (struct token){""};
     return 0;
 }
 
@@ -256,7 +257,7 @@ static int record_moves(struct record *record, void *context, struct error *erro
             if (same_key || copy->stays)
                 continue;
             if (first)
-                record_add_garbage(record, entry->key, &entry->id, entry->etag);
+                record_add_garbage(record, entry->key, entry_note_id(entry), entry->etag);
             entry_set_object(entry, copy);
         }
     /* Another node dropped these while they were being copied. */

@@ -50,6 +50,7 @@ static const struct store_ops dir_ops = {
     .upload_abort = dir_upload_abort,
     .list_uploads = dir_list_uploads,
     .scan = dir_scan,
+    .list_nodes = dir_list_nodes,
     .cancel = dir_cancel,
     .close = dir_close,
 };

@@ -130,6 +130,8 @@ int dir_list(struct store *store, const char *directory, GPtrArray *objects, GPt
 
 int dir_scan(struct store *store, const char *directory, store_visitor *visit, void *context,
              struct error *error);
+int dir_list_nodes(struct store *store, const char *directory, GHashTable *nodes,
+                   struct error *error);
 
 /* write.c */
 

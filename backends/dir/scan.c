@@ -1,4 +1,4 @@
-/* Lists every file below a directory, using only stat() and no labels. */
+/* The listings that use only stat(), and no labels. */
 #include <fcntl.h>
 
 #include "backends/dir/internal.h"
@@ -65,4 +65,46 @@ int dir_scan(struct store *store, const char *directory, store_visitor *visit, v
         return rc;
     rc = scan_directory(&(struct scan){&call, visit, context}, directory);
     return rc < 0 ? dir_fail(&call, rc, "list") : 0;
+}
+
+/* The caller frees it. */
+static char *resolve_link(const struct store *store, const char *key)
+{
+    g_autofree char *path = g_build_filename(store->location, key, NULL);
+    g_autofree char *root = realpath(store->location, NULL);
+    g_autofree char *target = realpath(path, NULL);
+    bool inside = root && target && path_within(target, root) && target[strlen(root)];
+    return g_strdup(inside ? target + strlen(root) + 1 : "");
+}
+
+int dir_list_nodes(struct store *store, const char *directory, GHashTable *nodes,
+                   struct error *error)
+{
+    auto_call struct dir_call call;
+    int rc = dir_call_begin(&call, store, *directory ? directory : NULL, error);
+    if (rc < 0)
+        return rc;
+    g_autoptr(GPtrArray) names = NULL;
+    auto_close int fd = dir_open_directory(&call, directory);
+    rc = fd < 0 ? fd : file_list(fd, "", &names);
+    if (rc < 0)
+        return *directory && file_is_missing(rc) ? 0 : dir_fail(&call, rc, "list");
+
+    FOR_EACH (char, name, names) {
+        struct stat status;
+        rc = or_errno(fstatat(fd, name, &status, AT_SYMLINK_NOFOLLOW));
+        if (rc == -ENOENT)
+            continue;
+        if (rc < 0)
+            return dir_fail(&call, rc, "list");
+        g_autofree char *key = path_join(directory, name);
+        g_autofree char *target = S_ISLNK(status.st_mode) ? resolve_link(store, key) : g_strdup("");
+        size_t room = strlen(target) + 1;
+        struct store_node *node = g_malloc(sizeof *node + room);
+        *node = (struct store_node){status.st_mode, status.st_uid, status.st_gid,
+                                    clock_from_timespec(status.st_mtim)};
+        memcpy(node->target, target, room);
+        g_hash_table_insert(nodes, g_strdup(name), node);
+    }
+    return 0;
 }

@@ -45,6 +45,7 @@ struct s3_option {
 };
 
 struct s3_request {
+    bool is_marker; /* so the key ends in a slash, and the caller has checked the rest */
     /* Set by the caller. */
     const char *method;
     const char *key; /* NULL for the bucket */
@@ -159,6 +160,7 @@ int s3_put(struct store *store, const char *key, const struct store_body *body,
            const struct store_write *write, char **etag, struct error *error);
 int s3_remove(struct store *store, const char *key, const char *if_match, struct error *error);
 
+int s3_remove_marker(struct store *store, const char *directory, struct error *error);
 int s3_remove_version(struct store *store, const char *key, const char *version,
                       struct error *error);
 

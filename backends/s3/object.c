@@ -405,6 +405,19 @@ int s3_remove(struct store *store, const char *key, const char *if_match, struct
     return rc == -ENOENT ? 0 : rc;
 }
 
+/* It looks first, because any deletion adds a version to a versioned bucket. */
+int s3_remove_marker(struct store *store, const char *directory, struct error *error)
+{
+    g_autofree char *key = g_strconcat(directory, "/", NULL);
+    auto_request struct s3_request look = {.method = "HEAD", .key = key, .is_marker = true};
+    auto_request struct s3_request request = {.method = "DELETE", .key = key, .is_marker = true};
+    uint64_t size = 1;
+    int rc = store_check_key(directory, error) ?: s3_send(store, &look, error);
+    if (rc == 0 && content_length(&look.exchange, &size) && size == 0)
+        rc = s3_send(store, &request, error);
+    return rc == -ENOENT ? 0 : rc;
+}
+
 int s3_remove_version(struct store *store, const char *key, const char *version,
                       struct error *error)
 {

@@ -324,7 +324,7 @@ static int check_key(const struct s3_store *s3, const char *key, struct error *e
 int s3_send(struct store *store, struct s3_request *request, struct error *error)
 {
     struct s3_store *s3 = request->s3 = (struct s3_store *)store;
-    int rc = request->key ? check_key(s3, request->key, error) : 0;
+    int rc = request->key && !request->is_marker ? check_key(s3, request->key, error) : 0;
     if (rc < 0)
         return rc;
 

@@ -47,6 +47,7 @@ static const struct store_ops s3_ops = {
     .list_uploads = s3_list_uploads,
     .scan = s3_scan,
     .probe = s3_probe,
+    .remove_marker = s3_remove_marker,
     .remove_version = s3_remove_version,
     .scan_old_versions = s3_scan_old_versions,
     .get_tags = s3_get_tags,

@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "base/path.h"
+#include "cache/adopt/adopt.h"
 #include "cache/listing/lister.h"
 #include "cache/seal/assign.h"
 #include "cache/seal/set_aside.h"
@@ -28,6 +29,11 @@ int command_report(struct command *command)
         return -ECANCELED;
     const struct cache_watch *watch = command->watch;
     return watch && watch->report ? watch->report(watch->context, &command->progress) : 0;
+}
+
+bool command_has_flag(const struct command *command, const char *option)
+{
+    return command->watch && json_is_true(json_object_get(command->watch->options, option));
 }
 
 void command_warn(struct command *command, const char *path, const char *format, ...)
@@ -85,6 +91,23 @@ unsigned command_warn_of_flaws(struct command *command, const char *path, int64_
     return paths->len;
 }
 
+bool command_warn_of_foreign(struct command *command, const char *path)
+{
+    g_autoptr(GPtrArray) found = candidates_new();
+    struct adoption adoption = {command->cache, path, .deep = true, .patience = &command->patience};
+    {
+        LOCK_SCOPE(&command->cache->lock);
+        if (!adopt_is_possible(command->cache, path))
+            return false;
+    }
+    if (candidates_find(&adoption, found, NULL) < 0 || found->len == 0)
+        return false;
+    command_warn(command, path,
+                 "passed over %u save%s that another tool wrote in %s/%s; see `ckptfs adopt`",
+                 found->len, found->len == 1 ? "" : "s", command->cache->config->mountpoint, path);
+    return true;
+}
+
 int command_look(struct command *command, const char *path, struct error *error)
 {
     struct cache *cache = command->cache;
@@ -111,33 +134,38 @@ static int explain_nothing(struct cache *cache, const char *path, const GPtrArra
                      cache->config->mountpoint, path);
 }
 
-int command_select(struct command *command, const char *path, bool saves_only, GPtrArray **units,
-                   struct error *error)
+static int find_whole(struct cache *cache, const char *path, bool saves_only, GPtrArray *whole,
+                      struct error *error)
 {
-    struct cache *cache = command->cache;
+    LOCK_SCOPE(&cache->lock);
+    g_autoptr(GPtrArray) matching = unit_select(cache, path);
+    FOR_EACH (struct unit, unit, matching)
+        if (unit_is_whole(unit) &&
+            (unit_is_save(unit) || (!saves_only && unit->kind == KIND_LOOSE)))
+            g_ptr_array_add(whole, unit_ref(unit));
+    return whole->len == 0 ? explain_nothing(cache, path, matching, error) : 0;
+}
+
+int command_select(struct command *command, const char *path, bool saves_only, enum access access,
+                   GPtrArray **units, struct error *error)
+{
     int rc = command_look(command, path, error);
     if (rc == 0 || (file_is_full(rc) && command->frees_space))
         rc = command_await(command, path, GOAL_SETTLED, NULL, error);
     if (rc < 0)
         return rc;
-
-    LOCK_SCOPE(&cache->lock);
-    g_autoptr(GPtrArray) matching = unit_select(cache, path);
-    g_autoptr(GPtrArray) whole = unit_array_new();
-    FOR_EACH (struct unit, unit, matching)
-        if (unit_is_whole(unit) &&
-            (unit_is_save(unit) || (!saves_only && unit->kind == KIND_LOOSE)))
-            g_ptr_array_add(whole, unit_ref(unit));
-    if (whole->len == 0)
-        return explain_nothing(cache, path, matching, error);
-    *units = g_steal_pointer(&whole);
-    return 0;
+    if (saves_only)
+        command_warn_of_foreign(command, path);
+    *units = unit_array_new();
+    return find_whole(command->cache, path, saves_only, *units, error)
+               ?: access_filter(command, *units, access, error);
 }
 
 int command_set_aside(struct command *command, const char *path, struct error *error)
 {
     const struct cache_watch *watch = command->watch;
-    struct removal_check check = {watch ? watch->may_remove : NULL, watch ? watch->context : NULL};
+    struct removal_check check = {watch && watch->guest ? watch->guest->may_remove : NULL,
+                                  watch ? watch->context : NULL};
     return aside_torn(command->cache, path, check, error);
 }
 

@@ -100,11 +100,6 @@ static int check_is_run(struct cache *cache, const char *run, struct error *erro
                           : "does not exist");
 }
 
-static bool has_flag(const struct command *command, const char *option)
-{
-    return json_is_true(json_object_get(command->watch->options, option));
-}
-
 /* UNIT_CHANGED for a file that is open. `since` is a value of `order`. */
 static int check_writers(const struct command *command, const char *run, int64_t since,
                          struct error *error)
@@ -116,7 +111,7 @@ static int check_writers(const struct command *command, const char *run, int64_t
             continue;
         g_autofree char *path = unit_path(cache, unit);
         bool harmless =
-            !unit_is_save(unit) && (has_flag(command, "force") ||
+            !unit_is_save(unit) && (command_has_flag(command, "force") ||
                                     is_listed_in(command->watch->options, "own_output", path));
         if (unit_has_writer(unit) && !harmless)
             return error_set(error, UNIT_CHANGED, "the run is being written: %s is open", path);
@@ -170,6 +165,25 @@ static int check_intents(const struct cache *cache, const struct listing *listin
     return 0;
 }
 
+/* A run is finished whole or not at all. */
+static int check_access(const struct command *command, const char *run, struct error *error)
+{
+    g_autoptr(GPtrArray) units = NULL;
+    g_autoptr(GPtrArray) saves = g_ptr_array_new();
+    {
+        LOCK_SCOPE(&command->cache->lock);
+        units = unit_select(command->cache, run);
+        FOR_EACH (struct unit, unit, units)
+            if (is_checkpoint_of(unit, run) || has_fixed_name_in(unit, run))
+                g_ptr_array_add(saves, unit);
+    }
+    bool allowed = access_allows_all(command, run, ACCESS_MANAGE);
+    FOR_EACH (struct unit, unit, saves)
+        allowed = allowed && access_allows(command, unit, ACCESS_REMOVE);
+    return allowed ? 0
+                   : error_set(error, -EACCES, "Permission denied: some of the run is not yours");
+}
+
 /* Brings the run up to date, and fails if it is being written. The caller clears `listing`. */
 static int check_at_rest(struct command *command, const char *run, struct listing *listing,
                          struct error *error)
@@ -185,16 +199,16 @@ static int check_at_rest(struct command *command, const char *run, struct listin
     if (rc == 0)
         rc = check_is_run(cache, run, error);
     if (rc == 0)
-        rc = check_local(command, run, since, error);
+        rc = check_local(command, run, since, error) ?: check_access(command, run, error);
     /* A save of many nodes can be read whole only once it is archived. */
-    if (rc == 0 && !has_flag(command, "dry_run") && check_no_part(cache, run, NULL) < 0)
+    if (rc == 0 && !command_has_flag(command, "dry_run") && check_no_part(cache, run, NULL) < 0)
         rc = cache_mirror(cache, run, command->watch, &left, error);
 
     /* Check the intents before listing the run. A save that commits in between is then in the
      * listing. */
     if (rc == 0)
         rc = archive_list(cache->store, run, NULL, listing, error);
-    if (rc == 0 && !has_flag(command, "force"))
+    if (rc == 0 && !command_has_flag(command, "force"))
         rc = check_intents(cache, listing, error);
     if (rc < 0)
         return rc;
@@ -307,7 +321,7 @@ int cache_finish_survey(struct cache *cache, const char *path, const struct cach
 {
     struct command command;
     command_begin(&command, cache, watch, "settling");
-    bool dry_run = has_flag(&command, "dry_run");
+    bool dry_run = command_has_flag(&command, "dry_run");
     auto_listing struct listing listing = {0};
     int rc = dry_run ? 0 : command_need_writable(cache, error);
     if (rc == 0)
@@ -331,14 +345,16 @@ int cache_finish_survey(struct cache *cache, const char *path, const struct cach
             newest = is_checkpoint_of(unit, path) ? unit_order(unit) : newest;
     }
     command_warn_of_flaws(&command, path, newest);
+    command_warn_of_foreign(&command, path);
     return parallel_run(items->len, ARCHIVE_WIDTH, add_storage, &surveyor, error);
 }
 
-static int verify_kept(struct command *command, const char *path, struct error *error)
+static int verify_kept(struct command *command, const char *run, const char *path,
+                       struct error *error)
 {
     json_auto_t *report = NULL;
-    if (!path || !path_is_plain(path))
-        return error_set(error, -EINVAL, "a path to verify is not a plain one");
+    if (!path || !path_is_plain(path) || !path_within(path, run))
+        return error_set(error, -EINVAL, "a path to verify is not in the run");
     int rc = cache_verify(command->cache, path, command->watch, &report, error);
     const json_t *problem = json_array_get(json_object_get(report, "problems"), 0);
     if (problem)
@@ -383,7 +399,7 @@ static int prepare(struct command *command, const char *run, GPtrArray *doomed, 
     int rc = cache_mirror(command->cache, run, command->watch, &left, error);
     const json_t *kept = json_object_get(command->watch->options, "verify");
     for (size_t i = 0; rc == 0 && i < json_array_size(kept); i++)
-        rc = verify_kept(command, json_string_value(json_array_get(kept, i)), error);
+        rc = verify_kept(command, run, json_string_value(json_array_get(kept, i)), error);
     auto_listing struct listing listing = {0};
     if (rc == 0)
         rc = check_at_rest(command, run, &listing, error);

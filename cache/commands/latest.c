@@ -1,12 +1,13 @@
 #include "cache/commands/latest.h"
 #include "backends/archive/object.h"
+#include "cache/adopt/adopt.h"
 #include "cache/commands/command.h"
-#include "cache/commands/latest_foreign.h"
 #include "cache/commands/restore.h"
 #include "cache/commands/resume.h"
 #include "cache/fetch/cold.h"
 #include "cache/listing/lister.h"
 #include "cache/model/contents.h"
+#include "cache/model/foreign.h"
 #include "cache/model/members.h"
 #include "cache/model/replicas.h"
 #include "job/carry.h"
@@ -38,6 +39,45 @@ static int is_readable(struct cache *cache, struct unit *unit, struct error *err
     return rc == OBJECT_GONE ? 0 : rc < 0 ? rc : 1;
 }
 
+static void note_whole(void *whole, const struct candidate *candidate, uint64_t total G_GNUC_UNUSED)
+{
+    *(bool *)whole = !candidate->why;
+}
+
+/* Of another tool's checkpoints in `run` that are past `step`, the last that is whole and not cold.
+ * Returns 1 if there is one. */
+static int find_foreign(struct command *command, const char *run, int64_t step, char **found,
+                        struct error *error)
+{
+    bool whole = false;
+    struct adoption trial = {
+        command->cache, run,   .deep = true, .dry_run = true, .patience = &command->patience,
+        note_whole,     &whole};
+    g_autoptr(GPtrArray) candidates = candidates_new();
+    int rc = candidates_find(&trial, candidates, error);
+    for (guint i = candidates->len; rc == 0 && !whole && i-- > 0;) {
+        const struct candidate *candidate = candidates->pdata[i];
+        trial.path = candidate->path;
+        if (candidate->manifest->step > step && g_str_equal(candidate->directory, run))
+            rc = adopt_run(&trial, error);
+    }
+    if (rc == 0 && whole)
+        *found = g_strdup(trial.path);
+    return rc ?: whole;
+}
+
+static void warn_of_other_runs(struct command *command, const char *chosen, const GPtrArray *units)
+{
+    g_autoptr(GHashTable) runs = g_hash_table_new(g_str_hash, g_str_equal);
+    FOR_EACH (struct unit, unit, units)
+        if (unit->kind == KIND_CHECKPOINT)
+            g_hash_table_add(runs, unit->directory);
+    if (g_hash_table_size(runs) > 1)
+        command_warn(command, chosen,
+                     "chose among the checkpoints of %u runs; `ckptfs ls --runs` lists them",
+                     g_hash_table_size(runs));
+}
+
 int latest_find(struct command *command, const char *run, bool archived, const GPtrArray *carried,
                 char **found, struct error *error)
 {
@@ -52,24 +92,33 @@ int latest_find(struct command *command, const char *run, bool archived, const G
         if (rc < 0)
             return rc;
         g_autofree char *path = NULL;
+        int64_t outdone_at = -1;
         {
             LOCK_SCOPE(&cache->lock);
             path = resume_path(cache, unit);
+            if (rc > 0 && unit->series && unit->sealed && unit->sealed->adopted &&
+                foreign_has_successor(cache, unit))
+                outdone_at = unit->step;
         }
+        /* Only some of the run has been adopted. */
+        int later =
+            outdone_at < 0 ? 0 : find_foreign(command, unit->directory, outdone_at, found, error);
+        if (later != 0)
+            return MIN(later, 0);
         if (rc == 0) {
             command_warn(command, path, "%s is passed over: it is cold, or cannot be read whole",
                          path);
             continue;
         }
+        warn_of_other_runs(command, path, order.units);
         if (order.remark)
             command_warn(command, path, "%s", order.remark);
         *found = g_steal_pointer(&path);
         return 0;
     }
-    *found = foreign_newest(cache, run);
-    int rc = *found ? 0 : restore_suggest(cache, run, error);
-    if (rc < 0 || *found || order.units->len == 0)
-        return rc;
+    int rc = find_foreign(command, run, -1, found, error) ?: restore_suggest(cache, run, error);
+    if (rc != 0 || order.units->len == 0)
+        return MIN(rc, 0);
     return error_set(error, -ENOENT,
                      "%s/%s has no checkpoint that can be read whole; `ckptfs verify` says why",
                      cache->config->mountpoint, run);
@@ -115,4 +164,24 @@ int cache_latest(struct cache *cache, const char *path, const struct cache_watch
                          path);
     *result = newest ? json_string(newest) : NULL;
     return rc;
+}
+
+int cache_readable(struct cache *cache, const char *path, const struct cache_watch *watch,
+                   json_t **result, struct error *error)
+{
+    struct command command;
+    command_begin(&command, cache, watch, "listing");
+    int rc = command_look(&command, path, error);
+    if (rc < 0)
+        return rc;
+    command_warn_of_foreign(&command, path);
+    *result = json_array();
+    LOCK_SCOPE(&cache->lock);
+    g_autoptr(GPtrArray) saves = resume_models(cache, path);
+    FOR_EACH (struct unit, unit, saves) {
+        g_autofree char *name = resume_path(cache, unit);
+        json_array_append_new(*result, json_pack("{ss sI}", "path", name, "saved",
+                                                 (json_int_t)manifest_saved_at(unit->sealed)));
+    }
+    return 0;
 }

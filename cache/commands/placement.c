@@ -38,7 +38,7 @@ int cache_mirror(struct cache *cache, const char *path, const struct cache_watch
     g_autoptr(GPtrArray) units = NULL;
     int rc = command_need_writable(cache, error);
     if (rc == 0)
-        rc = command_select(&command, path, false, &units, error);
+        rc = command_select(&command, path, false, ACCESS_MANAGE, &units, error);
     if (rc != 0)
         return rc;
     {
@@ -75,7 +75,7 @@ int cache_evict(struct cache *cache, const char *path, const struct cache_watch 
     command_begin(&command, cache, watch, "settling");
     g_autoptr(GPtrArray) units = NULL;
     command.frees_space = true;
-    int rc = command_select(&command, path, false, &units, error);
+    int rc = command_select(&command, path, false, ACCESS_MANAGE, &units, error);
     if (rc != 0)
         return rc;
     uint64_t before;
@@ -143,7 +143,7 @@ int cache_fetch(struct cache *cache, const char *path, const struct cache_watch 
     struct command command;
     command_begin(&command, cache, watch, "listing");
     g_autoptr(GPtrArray) units = NULL;
-    int rc = command_select(&command, path, false, &units, error);
+    int rc = command_select(&command, path, false, ACCESS_READ, &units, error);
     if (rc != 0)
         return rc;
 
@@ -182,7 +182,7 @@ static int set_pinned(struct cache *cache, const char *path, bool pinned,
     g_autoptr(GPtrArray) units = NULL;
     int rc = command_need_writable(cache, error);
     if (rc == 0)
-        rc = command_select(&command, path, true, &units, error);
+        rc = command_select(&command, path, true, ACCESS_MANAGE, &units, error);
     if (rc != 0)
         return rc;
     size_t items = 0;

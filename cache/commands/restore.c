@@ -165,7 +165,7 @@ int cache_restore(struct cache *cache, const char *path, const struct cache_watc
     struct restorer restorer = {.cache = cache, .keys = keys};
     int rc = read_options(watch->options, &restorer, error);
     if (rc == 0)
-        rc = command_select(&command, path, false, &units, error);
+        rc = command_select(&command, path, false, ACCESS_READ, &units, error);
     if (rc != 0)
         return rc;
 

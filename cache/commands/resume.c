@@ -196,6 +196,24 @@ static GPtrArray *find_saves(struct cache *cache, const char *run, bool archived
     return saves;
 }
 
+GPtrArray *resume_models(struct cache *cache, const char *run)
+{
+    g_autoptr(GPtrArray) none = g_ptr_array_new();
+    GPtrArray *saves = find_saves(cache, run, false, none);
+    bool numbered = false;
+    bool any_model = false;
+    FOR_EACH (struct unit, unit, saves) {
+        numbered |= unit->series != NULL;
+        any_model |= !is_only_optimizer(unit);
+    }
+    for (guint i = saves->len; i-- > 0;) {
+        const struct unit *unit = saves->pdata[i];
+        if ((numbered && !unit->series) || (any_model && is_only_optimizer(unit)))
+            g_ptr_array_remove_index(saves, i);
+    }
+    return saves;
+}
+
 /* Puts the newest numbered checkpoint before a rolling save of the same step. */
 static void prefer_numbered(struct cache *cache, GPtrArray *ranked)
 {

@@ -14,6 +14,10 @@ struct resume_order {
  * an outline. The caller clears the result. */
 struct resume_order resume_rank(struct cache *cache, const char *run, bool archived,
                                 const GPtrArray *carried);
+/* Locked. The saves that it ranks, oldest first, without the optimizers beside them. Rolling saves
+ * count only where there are no numbered ones. The caller unrefs the array, whose units are
+ * borrowed. */
+GPtrArray *resume_models(struct cache *cache, const char *run);
 /* Locked. */
 bool resume_is_stand_in(const struct cache *cache, const struct unit *unit);
 void resume_order_clear(struct resume_order *order);

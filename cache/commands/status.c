@@ -64,7 +64,9 @@ static char *explain_place(const struct unit *unit)
                            NULL);
     enum reason protection = unit->sealed->pinned ? REASON_PINNED : unit->plan.protection;
     bool also = protection != REASON_NONE && protection != unit->reason;
-    return g_strjoin(", ", reason_text(unit->reason), also ? reason_text(protection) : NULL, NULL);
+    bool adopted = unit->sealed->adopted && unit->reason == REASON_RECOVERED;
+    return g_strjoin(", ", adopted ? "adopted" : reason_text(unit->reason),
+                     also ? reason_text(protection) : NULL, NULL);
 }
 
 /* How many more saves push it out of those kept. */
@@ -184,6 +186,7 @@ int cache_list(struct cache *cache, const char *path, const struct cache_watch *
         faccessat(cache->disk->tree_fd, path_or_dot(path), F_OK, AT_SYMLINK_NOFOLLOW) < 0)
         return error_system(error, -errno, "%s/%s", cache->config->mountpoint, path);
     warn_of_unrecognised(&command, path);
+    command_warn_of_foreign(&command, path);
     *result = json_incref(rows);
     return 0;
 }

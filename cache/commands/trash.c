@@ -91,7 +91,7 @@ int trash_save(struct cache *cache, struct unit *unit, int64_t expires, struct e
     return rc;
 }
 
-static GPtrArray *find_removable(struct cache *cache, const char *path, uint64_t *bytes)
+static GPtrArray *find_removable(struct cache *cache, const char *path)
 {
     LOCK_SCOPE(&cache->lock);
     g_autoptr(GPtrArray) units = unit_select(cache, path);
@@ -104,12 +104,19 @@ static GPtrArray *find_removable(struct cache *cache, const char *path, uint64_t
         bool there = unit->aside
                          ? !owner || !unit_is_save(owner)
                          : unit->members->len > 0 || unit_current(unit) || unit_is_due(unit);
-        if (!unit_is_save(unit) || !there)
-            continue;
-        *bytes += unit_manifest(unit) ? manifest_bytes(unit_manifest(unit)) : 0;
-        g_ptr_array_add(saves, unit_ref(unit));
+        if (unit_is_save(unit) && there)
+            g_ptr_array_add(saves, unit_ref(unit));
     }
     return saves;
+}
+
+static uint64_t total_bytes(struct cache *cache, const GPtrArray *units)
+{
+    LOCK_SCOPE(&cache->lock);
+    uint64_t bytes = 0;
+    FOR_EACH (struct unit, unit, units)
+        bytes += unit_manifest(unit) ? manifest_bytes(unit_manifest(unit)) : 0;
+    return bytes;
 }
 
 static int begin(struct command *command, struct cache *cache, const char *path,
@@ -135,13 +142,19 @@ int cache_remove(struct cache *cache, const char *path, const struct cache_watch
         return rc;
     if (is_rank_0s(cache, path))
         return error_set(error, -EPERM, "among peers, run this on rank 0, or use plain `rm -r`");
-    uint64_t bytes = 0;
-    g_autoptr(GPtrArray) saves = find_removable(cache, path, &bytes);
+    bool has_foreign = command_warn_of_foreign(&command, path);
+    g_autoptr(GPtrArray) saves = find_removable(cache, path);
+    if (saves->len == 0 && has_foreign)
+        return error_set(error, -ENOENT,
+                         "nothing there is adopted; adopt it, or use plain `rm -r`");
     if (saves->len == 0)
         return error_set(error, -ENOENT,
                          "%s/%s is no checkpoint and holds none; plain rm removes other files",
                          cache->config->mountpoint, path);
+    if ((rc = access_filter(&command, saves, ACCESS_REMOVE, error)) < 0)
+        return rc;
 
+    uint64_t bytes = total_bytes(cache, saves);
     g_autoptr(GPtrArray) doomed = g_ptr_array_new_with_free_func(g_free);
     FOR_EACH (struct unit, unit, saves)
         if (rc == 0 || rc == UNIT_CHANGED)
@@ -175,16 +188,17 @@ static int learn_trash(struct cache *cache, const char *directory, struct error 
     return rc;
 }
 
-static int make_directories(struct cache *cache, const char *path)
+/* The trash does not keep a directory's mode, and it may have been private. */
+static int make_directories(struct cache *cache, const char *path, uid_t uid, gid_t gid)
 {
     g_autofree char *parent = path_parent(path);
-    int rc = *parent ? make_directories(cache, parent) : 0;
-    struct cache_call call = {.cache = cache, .uid = cache->disk->uid, .gid = cache->disk->gid};
+    int rc = *parent ? make_directories(cache, parent, uid, gid) : 0;
+    struct cache_call call = {.cache = cache, .uid = uid, .gid = gid};
     if (rc < 0 || !*path)
         return rc;
     do {
         SHARED_SCOPE(cache->disk);
-        rc = local_mkdir(&call, path, 0755);
+        rc = local_mkdir(&call, path, 0700);
     } while (cache_should_retry(&call, &rc));
     if (rc == 0) {
         EXCLUSIVE_SCOPE(cache->disk);
@@ -278,7 +292,13 @@ static GPtrArray *find_undeletable(struct cache *cache, const char *path, bool *
 
 static int undelete(struct cache *cache, struct unit *unit, uint64_t *bytes, struct error *error)
 {
-    int rc = make_directories(cache, unit->directory);
+    struct entry owner = {.uid = cache->disk->uid, .gid = cache->disk->gid};
+    {
+        LOCK_SCOPE(&cache->lock);
+        if (unit_manifest(unit))
+            owner = *manifest_first(unit_manifest(unit));
+    }
+    int rc = make_directories(cache, unit->directory, owner.uid, owner.gid);
     if (rc < 0)
         return error_system(error, rc, "cannot make its directory");
     assign_changes(cache);
@@ -319,6 +339,8 @@ int cache_undelete(struct cache *cache, const char *path, const struct cache_wat
             error, name_taken ? -EEXIST : -ENOENT, "%s/%s %s", cache->config->mountpoint, path,
             name_taken ? "has been saved again; rename it to get the removed one back"
                        : "has nothing in the trash, which keeps only what was archived");
+    if ((rc = access_filter(&command, units, ACCESS_RESTORE, error)) < 0)
+        return rc;
 
     uint64_t bytes = 0;
     FOR_EACH (struct unit, unit, units) {

@@ -1,7 +1,10 @@
-/* Reads both copies of everything archived, and compares them with the checksums of the commit. */
+/* Reads both copies of everything archived, and compares them with the checksums of the commit.
+ * An adopted file has none, and gets those of the bytes that are read. */
 #include <fcntl.h>
 
+#include "backends/archive/adopt.h"
 #include "backends/archive/blocks.h"
+#include "backends/archive/download.h"
 #include "backends/archive/object.h"
 #include "base/parallel.h"
 #include "base/path.h"
@@ -12,7 +15,8 @@
 #define ROUND (4 * ARCHIVE_WIDTH)
 
 struct file_check {
-    const struct entry *entry;
+    struct entry *entry;
+    uint32_t *crcs; /* big-endian, as read from the archive */
     /* Set by whichever thread first finds that copy bad. */
     _Atomic(char *) archived_problem;
     _Atomic(char *) local_problem;
@@ -41,7 +45,7 @@ static void check_local(struct cache *cache, struct file_check *file, uint64_t b
 {
     const struct entry *entry = file->entry;
     auto_close int fd = held_open(cache->disk, &entry->content);
-    if (fd < 0 || !entry->crcs)
+    if (fd < 0 || (!entry->crcs && file->archived_problem))
         return;
     file->has_local = true;
     uint64_t offset = block * entry->block_size;
@@ -50,7 +54,8 @@ static void check_local(struct cache *cache, struct file_check *file, uint64_t b
     (void)posix_fadvise(fd, (off_t)offset, (off_t)length, POSIX_FADV_DONTNEED);
     uint32_t crc;
     int rc = blocks_checksum(fd, offset, length, entry->block_size, &crc);
-    if (rc < 0 || GUINT32_FROM_BE(crc) != blocks_crc(entry, block))
+    if (rc < 0 ||
+        crc != (entry->crcs ? GUINT32_TO_BE(blocks_crc(entry, block)) : file->crcs[block]))
         note_problem(&file->local_problem,
                      rc < 0 ? g_strerror(-rc) : "it does not match its checksum");
 }
@@ -62,15 +67,19 @@ static int check_block(void *context, size_t index, struct error *error)
     const struct entry *entry = check->file->entry;
     struct store *store = round->cache->store;
     int rc = check->block == 0 ? object_confirm(store, entry, error) : 0;
-    if (entry->size > 0) {
-        check_local(round->cache, check->file, check->block);
-        if (rc == 0 && !check->file->archived_problem)
-            rc = object_read_block(store, entry, check->block, -1, error);
+    uint32_t crc = 0;
+    if (rc == 0 && entry->size > 0 && !check->file->archived_problem)
+        rc = download_block(
+            store, &(struct download){.entry = entry, .block = check->block, .fd = -1, .crc = &crc},
+            error);
+    check->file->crcs[check->block] = GUINT32_TO_BE(crc);
+    if (rc == OBJECT_GONE || rc == -ENOENT || rc == -ESTALE || rc == -EBADMSG || rc == STORE_COLD) {
+        note_problem(&check->file->archived_problem, error->message);
+        rc = 0;
     }
-    if (rc != OBJECT_GONE && rc != -ENOENT && rc != -ESTALE && rc != -EBADMSG && rc != STORE_COLD)
-        return rc;
-    note_problem(&check->file->archived_problem, error->message);
-    return 0;
+    if (rc == 0 && entry->size > 0)
+        check_local(round->cache, check->file, check->block);
+    return rc;
 }
 
 static int check_files(struct command *command, struct file_check *files, size_t count,
@@ -120,16 +129,50 @@ static bool describe_problem(const struct file_check *file, const char *director
     return mendable;
 }
 
+static int store_checksums(struct cache *cache, struct unit *unit, const struct manifest *read,
+                           struct error *error)
+{
+    auto_record struct record *record = NULL;
+    {
+        LOCK_SCOPE(&cache->lock);
+        if (!unit_claim(cache, unit))
+            return 0;
+        record = unit->record ? record_ref(unit->record) : NULL;
+    }
+    int rc = record ? archive_add_checksums(cache->store, &record, read, error) : 0;
+    LOCK_SCOPE(&cache->lock);
+    unit_set_record(cache, unit, record);
+    unit_unclaim(cache, unit);
+    return rc;
+}
+
+/* Returns whether any file has gained checksums. */
+static bool keep_checksums(const struct file_check *files, size_t count)
+{
+    bool any = false;
+    for (const struct file_check *file = files; file < files + count; file++)
+        if (!file->entry->crcs && !file->archived_problem && !file->local_problem &&
+            file->entry->size > 0) {
+            file->entry->crcs =
+                g_bytes_new(file->crcs, blocks_count(file->entry) * sizeof *file->crcs);
+            any = true;
+        }
+    return any;
+}
+
+/* Returns 1 if `read`, a copy of `archived`, has gained checksums. */
 static int verify_unit(struct command *command, struct unit *unit, const struct manifest *archived,
-                       json_t *problems, struct error *error)
+                       struct manifest *read, json_t *problems, struct error *error)
 {
     struct cache *cache = command->cache;
-    g_autofree struct file_check *files = g_new0(struct file_check, archived->entries->len);
+    g_autofree struct file_check *files = g_new0(struct file_check, read->entries->len);
     size_t count = 0;
-    FOR_EACH (struct entry, entry, archived->entries)
+    FOR_EACH (struct entry, entry, read->entries)
         if (entry->type == ENTRY_FILE)
-            files[count++].entry = entry;
+            files[count++] = (struct file_check){.entry = entry,
+                                                 .crcs = g_new0(uint32_t, blocks_count(entry) + 1)};
     int rc = check_files(command, files, count, error);
+    bool gained = rc == 0 && keep_checksums(files, count);
 
     LOCK_SCOPE(&cache->lock);
     bool mend = false;
@@ -139,12 +182,13 @@ static int verify_unit(struct command *command, struct unit *unit, const struct 
         if (rc == 0 && unit_current(unit) == archived)
             mend |= describe_problem(&files[i], unit->directory, problems);
         local_damage |= files[i].local_problem != NULL;
+        g_free(files[i].crcs);
         g_free(files[i].archived_problem);
         g_free(files[i].local_problem);
     }
     if (mend && !local_damage && unit_is_whole(unit) && !cache->config->read_only)
         unit_renew(cache, unit);
-    return rc;
+    return rc ?: gained && unit_is_save(unit) && !cache->config->read_only;
 }
 
 /* The archived manifest, once no task is moving its objects; NULL if there is none. */
@@ -166,7 +210,7 @@ int cache_verify(struct cache *cache, const char *path, const struct cache_watch
     struct command command;
     command_begin(&command, cache, watch, "listing");
     g_autoptr(GPtrArray) units = NULL;
-    int rc = command_select(&command, path, false, &units, error);
+    int rc = command_select(&command, path, false, ACCESS_READ, &units, error);
     if (rc < 0)
         return rc;
     command.progress = (struct cache_progress){.activity = "verifying"};
@@ -186,12 +230,16 @@ int cache_verify(struct cache *cache, const char *path, const struct cache_watch
             return error_system(error, rc, "stopped verifying");
         if (!archived)
             continue;
-        rc = verify_unit(&command, unit, archived, problems, error);
-        LOCK_SCOPE(&cache->lock);
-        if (unit_current(unit) == archived)
-            items++;
-        else
-            i--;
+        auto_manifest struct manifest *read = manifest_copy(archived);
+        rc = verify_unit(&command, unit, archived, read, problems, error);
+        {
+            LOCK_SCOPE(&cache->lock);
+            if (unit_current(unit) == archived)
+                items++;
+            else
+                i--;
+        }
+        rc = rc > 0 ? store_checksums(cache, unit, read, error) : rc;
     }
     if (rc < 0)
         return rc;

@@ -8,6 +8,9 @@
 /* A save may be this deep and hold this many entries. */
 #define TREE_MAX_DEPTH 64
 #define TREE_MAX_ENTRIES 100000
+#define TREE_LIMITS                                                            \
+    "a save may hold " G_STRINGIFY(TREE_MAX_ENTRIES) " entries, " G_STRINGIFY( \
+        TREE_MAX_DEPTH) " levels deep"
 
 /* The attributes that the user should see, and the mark. `mark` may be NULL. */
 int tree_stat(struct disk *disk, const char *path, struct stat *attributes, struct mark *mark);

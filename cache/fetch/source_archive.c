@@ -18,7 +18,7 @@ struct archived_file {
     bool loose;
 
     pthread_mutex_t lock;
-    char *key; /* where the object was last found */
+    struct entry *found; /* the object, where it was last found */
 };
 
 static struct source *find(struct cache *cache, const struct token *content)
@@ -34,7 +34,7 @@ static struct source *find(struct cache *cache, const struct token *content)
         .directory = g_strdup(holder->unit->directory),
         .name = g_strdup(holder->unit->name),
         .loose = holder->unit->kind == KIND_LOOSE,
-        .key = g_strdup(holder->entry->key),
+        .found = entry_copy(holder->entry),
     };
     pthread_mutex_init(&file->lock, NULL);
     return &file->source;
@@ -47,13 +47,20 @@ static void free_source(struct source *source)
     g_free(source->name);
     g_free(file->directory);
     g_free(file->name);
-    g_free(file->key);
+    entry_free(file->found);
     pthread_mutex_destroy(&file->lock);
     g_free(file);
 }
 
-/* Another key that should have the same bytes, which the caller frees, or NULL. */
-static char *relocate(const struct archived_file *file, const char *tried)
+static struct entry *copy_if_elsewhere(const struct entry *entry, const struct entry *tried)
+{
+    bool same = g_str_equal(entry->key, tried->key) &&
+                (tried->crcs || g_strcmp0(entry->etag, tried->etag) == 0);
+    return same ? NULL : entry_copy(entry);
+}
+
+/* Another object that should have the same bytes, which the caller frees, or NULL. */
+static struct entry *relocate(const struct archived_file *file, const struct entry *tried)
 {
     struct cache *cache = file->cache;
     const struct entry *wanted = file->source.entry;
@@ -64,15 +71,16 @@ static char *relocate(const struct archived_file *file, const char *tried)
         FOR_EACH (struct manifest, manifest, record->manifests)
             FOR_EACH (struct entry, entry, manifest->entries)
                 if (entry->etag && token_equal(&entry->id, &wanted->id))
-                    return g_str_equal(entry->key, tried) ? NULL : g_strdup(entry->key);
+                    return copy_if_elsewhere(entry, tried);
 
-    char *forwarded = forward_find(cache->store, file->directory, file->name, wanted, tried);
+    g_autofree char *forwarded =
+        forward_find(cache->store, file->directory, file->name, wanted, tried->key);
     LOCK_SCOPE(&cache->lock);
     folder_request(cache, file->directory);
     const struct holder *holder = contents_source(cache, &file->content);
-    if (forwarded || !holder || g_str_equal(holder->entry->key, tried))
-        return forwarded;
-    return g_strdup(holder->entry->key);
+    return forwarded ? entry_copy(&(struct entry){.key = forwarded})
+           : holder  ? copy_if_elsewhere(holder->entry, tried)
+                     : NULL;
 }
 
 static int read_block(struct source *source, const struct block_request *request,
@@ -82,30 +90,30 @@ static int read_block(struct source *source, const struct block_request *request
     struct entry entry = *source->entry;
     if (file->cache->peers->fetch(file->cache, file->directory, file->name, &entry, request))
         return 0;
-    struct download download = {&entry, request->block, request->fd, request->writing,
-                                request->slices};
-    g_autofree char *key = NULL;
+    struct download download = {&entry,           request->block,  request->fd,
+                                request->writing, request->slices, NULL};
+    struct entry *object;
     {
         LOCK_SCOPE(&file->lock);
-        key = g_strdup(file->key);
+        object = entry_copy(file->found);
     }
-    for (int moves = 0;; moves++) {
-        entry.key = key;
-        int rc = download_block(file->cache->store, &download, error);
+    int rc = 0;
+    for (int moves = 0; object; moves++) {
+        entry.key = object->key;
+        entry.etag = object->etag;
+        rc = download_block(file->cache->store, &download, error);
         if (rc == 0 && moves > 0) {
             LOCK_SCOPE(&file->lock);
-            g_free(file->key);
-            file->key = g_strdup(key);
+            entry_free(file->found);
+            file->found = entry_copy(object);
         }
         bool moved = (rc == -ENOENT || rc == -ESTALE || rc == -EBADMSG) && moves < MAX_MOVES;
-        char *elsewhere = moved ? relocate(file, key) : NULL;
-        if (!elsewhere) {
-            cold_note_failure(file->cache, &file->content, rc);
-            return rc;
-        }
-        g_free(key);
-        key = elsewhere;
+        struct entry *elsewhere = moved ? relocate(file, &entry) : NULL;
+        entry_free(object);
+        object = elsewhere;
     }
+    cold_note_failure(file->cache, &file->content, rc);
+    return rc;
 }
 
 static uint64_t progress(const struct source *source)

@@ -110,8 +110,8 @@ int lister_fill(struct cache *cache, const char *path, struct error *error)
     if (folder) {
         int64_t now = clock_steady();
         folder->state = rc == 0 || !first ? FOLDER_FRESH : FOLDER_UNFILLED;
-        folder->fresh_until =
-            now + MAX(lags ? SECOND : FOLDER_REFRESH_PERIOD, rc == 0 ? 20 * (now - began) : 0);
+        int64_t period = cache->config->read_only ? FOLDER_WATCH_PERIOD : FOLDER_REFRESH_PERIOD;
+        folder->fresh_until = now + MAX(lags ? SECOND : period, rc == 0 ? 20 * (now - began) : 0);
         folder->listed_at = began;
         folder->running = false;
         folder->lags = lags;

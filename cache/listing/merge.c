@@ -5,7 +5,7 @@
  *     conflict.
  *   - Otherwise the record's current manifest is installed as stubs. If there is none, the unit is
  *     removed from the tree.
- * Files that are already in the tree, but unknown to the index, are adopted if they match. */
+ * Files that are already in the tree, but unknown to the index, are kept if they match. */
 #include "cache/listing/merge.h"
 
 #include <fcntl.h>
@@ -21,6 +21,7 @@
 #include "cache/model/contents.h"
 #include "cache/model/drop.h"
 #include "cache/model/folder.h"
+#include "cache/model/foreign.h"
 #include "cache/model/install.h"
 #include "cache/model/links.h"
 #include "cache/model/members.h"
@@ -111,14 +112,17 @@ static void mark_unfilled(struct cache *cache, const char *path)
 }
 
 /* 1 if the tree had the files already, 0 if not, or an errno. */
-static int adopt(struct merger *merger, struct unit *unit, const struct record *record,
-                 struct manifest *current)
+static int take_in_place(struct merger *merger, struct unit *unit, const struct record *record,
+                         struct manifest *current)
 {
     struct cache *cache = merger->cache;
     int matches = recognise(cache, merger->directory, current);
     if (matches <= 0)
         return matches;
     LOCK_SCOPE(&cache->lock);
+    /* The directory has just been adopted, so the files are that save's. */
+    if (!folder_find(cache, merger->directory))
+        return 1;
     take_as_base(cache, unit, record, current);
     FOR_EACH (struct entry, entry, current->entries)
         if (unit_is_evicted(unit) ||
@@ -147,7 +151,7 @@ static int take_current(struct merger *merger, struct unit *unit, const struct r
         if (has_own_changes(unit))
             return 0;
         unit->reason = REASON_RECOVERED;
-        unknown = !unit->sealed || unit_is_orphan(unit);
+        unknown = (!unit->sealed || unit_is_orphan(unit)) && !foreign_holds(cache, unit, current);
         bool directory = unit->kind == KIND_DIRECTORY;
         if (unit_is_whole(unit) &&
             (directory || manifest_matches(unit->sealed, current, MATCH_ALL))) {
@@ -157,7 +161,7 @@ static int take_current(struct merger *merger, struct unit *unit, const struct r
                              : 0;
         }
     }
-    int rc = unknown ? adopt(merger, unit, record, current) : 0;
+    int rc = unknown ? take_in_place(merger, unit, record, current) : 0;
     if (rc != 0)
         return MIN(rc, 0);
     rc = install(cache, unit, &installation);
@@ -239,6 +243,15 @@ static bool has_left_shared_run(struct cache *cache, const struct unit *unit,
            !g_hash_table_contains(cache->changed, path);
 }
 
+/* Locked. Whether the tree shows the record's files as another tool's. */
+static bool is_shown_as_foreign(struct cache *cache, const struct record *record)
+{
+    const struct manifest *current = record_find(record, MANIFEST_CURRENT);
+    return current &&
+           foreign_holds(cache, &(struct unit){.directory = record->directory}, current) &&
+           !unit_of_record(cache, record, false);
+}
+
 enum step {
     STEP_NONE,
     STEP_TAKE,
@@ -252,7 +265,8 @@ static enum step decide(struct merger *merger, const struct record *record, stru
     LOCK_SCOPE(&cache->lock);
     struct unit *unit = *found ? *found : unit_of_record(cache, record, false);
     const struct folder *folder = folder_find(cache, merger->directory);
-    if (!unit && folder && folder->forgot_at <= merger->syncs) {
+    if (!unit && folder &&
+        (folder->forgot_at <= merger->syncs || is_shown_as_foreign(cache, record))) {
         unit = unit_of_record(cache, record, true);
         unit_note_removed(cache, unit);
     }
@@ -328,7 +342,8 @@ static int merge_record(struct merger *merger, const struct record *record, stru
 }
 
 /* A directory that another tool's keys imply has no record, so this makes up a temporary one. */
-static int merge_foreign_directory(struct merger *merger, const char *name)
+static int merge_foreign_directory(struct merger *merger, const struct listing *listing,
+                                   const char *name)
 {
     {
         LOCK_SCOPE(&merger->cache->lock);
@@ -348,6 +363,7 @@ static int merge_foreign_directory(struct merger *merger, const char *name)
                           .uid = geteuid(),
                           .gid = getegid(),
                           .mtime = clock_wall()};
+    listing_take_owner(listing, &entry);
     manifest->state = MANIFEST_CURRENT;
     g_ptr_array_add(manifest->entries, entry_copy(&entry));
     g_ptr_array_add(record->manifests, manifest);
@@ -399,13 +415,26 @@ static GPtrArray *find_archived(struct cache *cache, const char *directory, GHas
 static int merge_listing(struct merger *merger, const struct listing *listing,
                          const GPtrArray *known)
 {
+    /* These come last. They make the cache forget units, after which new ones wait for a listing.
+     */
+    g_autoptr(GPtrArray) adopted = g_ptr_array_new();
     int rc = 0;
-    FOR_EACH (struct record, record, listing->records)
-        if (rc == 0 && !merger->cache->cancelled)
+    FOR_EACH (struct record, record, listing->records) {
+        bool later;
+        {
+            LOCK_SCOPE(&merger->cache->lock);
+            later = is_shown_as_foreign(merger->cache, record);
+        }
+        if (later)
+            g_ptr_array_add(adopted, record);
+        else if (rc == 0 && !merger->cache->cancelled)
             rc = merge_record(merger, record, NULL, false);
+    }
     FOR_EACH (char, name, listing->directories)
         if (rc == 0 && !merger->cache->cancelled)
-            rc = merge_foreign_directory(merger, name);
+            rc = merge_foreign_directory(merger, listing, name);
+    FOR_EACH (struct record, record, adopted)
+        rc = rc ?: merge_record(merger, record, NULL, false);
     if (merger->cache->cancelled)
         return -ECANCELED;
 

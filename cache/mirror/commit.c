@@ -39,7 +39,7 @@ static int open_held(void *context, const struct entry *entry)
 {
     struct cache *cache = ((struct sender *)context)->cache;
     int fd = held_open(cache->disk, &entry->content);
-    /* A stub is read only if its object cannot be copied, or has no checksums. */
+    /* A stub is read only if its object cannot be copied. */
     if (fd == HELD_IS_STUB && fetch_content(cache, &entry->content, NULL) == 0)
         fd = held_open(cache->disk, &entry->content);
     return fd;

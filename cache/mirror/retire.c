@@ -64,6 +64,17 @@ static bool is_left_to_rank_0(struct cache *cache, const struct unit *unit)
            membership_sharing(cache, unit->directory) && membership_follows(cache, unit->directory);
 }
 
+/* Another tool's directory has no record, but may have a marker. */
+static int retire_foreign(struct cache *cache, struct unit *unit, struct error *error)
+{
+    g_autofree char *name = g_strndup(unit->name, strcspn(unit->name, "/"));
+    int rc = archive_remove_marker(cache->store, unit->directory, name, error);
+    LOCK_SCOPE(&cache->lock);
+    unit->foreign &= rc < 0;
+    unit_changed(cache, unit);
+    return rc;
+}
+
 int task_retire(struct cache *cache, struct unit *unit, struct error *error)
 {
     auto_record struct record *record = NULL;
@@ -72,18 +83,22 @@ int task_retire(struct cache *cache, struct unit *unit, struct error *error)
     bool trash;
     {
         LOCK_SCOPE(&cache->lock);
-        if (!unit_is_removed(unit) || !task_retiree(cache, unit))
+        if (!unit_is_removed(unit) || !(task_retiree(cache, unit) || unit->foreign))
             return UNIT_CHANGED;
         if (is_left_to_rank_0(cache, unit)) {
             membership_disown(cache, unit);
             return 0;
         }
-        record = record_ref(unit->record);
-        retiree = manifest_ref(task_retiree(cache, unit));
-        trash =
-            unit_is_save(unit) && contents_succession(cache, unit, retiree) != SUCCESSION_COMPLETE;
+        if (task_retiree(cache, unit)) {
+            record = record_ref(unit->record);
+            retiree = manifest_ref(task_retiree(cache, unit));
+        }
+        trash = retiree && unit_is_save(unit) &&
+                contents_succession(cache, unit, retiree) != SUCCESSION_COMPLETE;
         path = unit_path(cache, unit);
     }
+    if (!retiree)
+        return retire_foreign(cache, unit, error);
 
     bool loose = retiree->kind == KIND_LOOSE;
     int64_t expires = clock_wall() + rules_of(cache->config, unit->directory).trash;

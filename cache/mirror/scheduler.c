@@ -10,6 +10,7 @@
 #include "cache/mirror/task.h"
 #include "cache/model/drop.h"
 #include "cache/model/folder.h"
+#include "cache/model/foreign.h"
 #include "cache/model/links.h"
 #include "cache/model/members.h"
 #include "cache/model/persist.h"
@@ -106,6 +107,9 @@ static void plan_series(struct cache *cache, struct series *series)
 
     for (guint i = 0; i < units->len; i++) {
         struct unit *unit = units->pdata[i];
+        if (actions[i] == ACTION_STAY_VISIBLE && unit_current(unit)->adopted &&
+            foreign_has_successor(cache, unit))
+            actions[i] = ACTION_RETIRE;
         unit->plan.action = cache->config->read_only ? ACTION_KEEP : actions[i];
         if (unit->plan.action == ACTION_MIRROR_NEWEST)
             unit_make_due(cache, unit, REASON_NEWEST);

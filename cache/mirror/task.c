@@ -68,7 +68,8 @@ static enum task task_of_removed(struct cache *cache, const struct unit *unit)
         return TASK_DORMANT;
     if (unit->sealed || unit->sending)
         return TASK_RELEASE;
-    return retiree ? retirement(cache, unit, succession == SUCCESSION_COMPLETE) : TASK_NONE;
+    return retiree || unit->foreign ? retirement(cache, unit, succession == SUCCESSION_COMPLETE)
+                                    : TASK_NONE;
 }
 
 static enum task task_of_present(struct cache *cache, const struct unit *unit)

@@ -102,7 +102,6 @@ bool folder_is_stale(struct cache *cache, const char *path)
 {
     CHECK_LOCKED(cache);
     const struct folder *folder = folder_find(cache, path);
-    /* A read-only mount is there to watch what other nodes save. */
     return folder && (folder->state == FOLDER_STALE ||
                       (cache->config->read_only && folder->state == FOLDER_FRESH &&
                        clock_steady() >= folder->fresh_until));

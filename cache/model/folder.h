@@ -7,6 +7,8 @@
 #include "cache/model/unit.h"
 
 #define FOLDER_REFRESH_PERIOD (15 * SECOND)
+/* On a read-only mount, which is there to watch what other nodes save. */
+#define FOLDER_WATCH_PERIOD (10 * SECOND)
 
 enum folder_state {
     FOLDER_UNFILLED,

@@ -9,6 +9,7 @@
 #include "cache/disk/tree.h"
 #include "cache/model/contents.h"
 #include "cache/model/folder.h"
+#include "cache/model/foreign.h"
 #include "cache/model/members.h"
 
 struct record *install_name_contents(struct cache *cache, const struct unit *unit,
@@ -30,6 +31,8 @@ struct record *install_name_contents(struct cache *cache, const struct unit *uni
         if (entry->type == ENTRY_FILE)
             entry->content = usable ? *content : token_new();
     }
+    if ((*manifest)->adopted)
+        foreign_share_contents(cache, unit, *manifest);
     return copy;
 }
 
@@ -135,13 +138,14 @@ int install(struct cache *cache, struct unit *unit, const struct installation *i
     EXCLUSIVE_SCOPE(cache->disk);
     LOCK_SCOPE(&cache->lock);
     bool revised = installation->part && installation->part != unit->sealed;
-    rc = unit->touches == installation->touches && !revised ? check_names(cache, unit, manifest)
-                                                            : UNIT_CHANGED;
-    if (rc == 0)
-        rc = swap_members(cache, unit, installation, &stage);
-    if (rc == 0)
+    if (unit->touches != installation->touches || revised)
+        return UNIT_CHANGED;
+    /* If the files are in place, leave them: a swap would disturb the `rm -r` that adopted them. */
+    rc = foreign_holds(cache, unit, manifest) ? foreign_hand_over(cache, unit, manifest) : 0;
+    rc = rc ?: check_names(cache, unit, manifest) ?: swap_members(cache, unit, installation, &stage);
+    if (rc >= 0)
         note_installed(cache, unit, installation);
-    return rc;
+    return MIN(rc, 0);
 }
 
 int install_undo(struct cache *cache, struct unit *unit, GPtrArray *doomed, int to_fd)

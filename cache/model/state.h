@@ -4,11 +4,11 @@
  * sealer assigns those to units and compares each with its last sealed generation, the scheduler
  * applies the policy, and the workers bring the archive into line.
  *
- * Locks are taken in this order: the jobs' lock or a shared run's `reporting`; the sealer's or
- * flush_lock; the disk's tree_lock and mark_lock; `lock`; and then any that guards one table alone.
- * Only those first two are held while waiting for the network. flush_lock is held during a sync,
- * and so is mark_lock before a sealed file is written in place. In a comment, "locked" means that
- * the caller holds `lock`. */
+ * Locks are taken in this order: the jobs' lock, adoption_lock or a shared run's `reporting`; the
+ * sealer's or flush_lock; the disk's tree_lock and mark_lock; `lock`; and then any that guards one
+ * table alone. Only those first three are held while waiting for the network. flush_lock is held
+ * during a sync, and so is mark_lock before a sealed file is written in place. In a comment,
+ * "locked" means that the caller holds `lock`. */
 #pragma once
 
 #include "backends/archive/record.h"
@@ -70,6 +70,8 @@ struct cache {
     atomic_uint checking_archive;
 
     _Atomic uint64_t swarm_bytes; /* of archived files, received from peers */
+
+    pthread_mutex_t adoption_lock; /* held while saves get their places and their records */
 
     /* One thread at a time writes the index. */
     pthread_mutex_t flush_lock;

@@ -136,6 +136,7 @@ struct unit {
                       one */
     bool curated;  /* a name in `sealed` has a score or says "best" */
     struct arrival arrival;
+    bool examined; /* it is foreign, and has been found not to be in a save that can be adopted */
     bool anticipated; /* its small files have been asked for */
 
     struct series *series; /* that `sealed`, or else its archived manifest, belongs to */

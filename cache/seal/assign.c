@@ -128,6 +128,7 @@ static bool claim(struct placement *placement, const char *directory, const char
     unit->series_name = kind == KIND_CHECKPOINT ? g_strdup(class->series) : NULL;
     if (!members_add(cache, unit, path))
         return false;
+    unit->foreign = false;
     members_touch(cache, unit, placement->change->at);
     unit->saved_order = MAX(unit->saved_order, placement->change->order);
     unit->sealing.check_now = unit_is_save(unit);
@@ -227,11 +228,15 @@ static int classify(struct placement *placement, const char *path)
 }
 
 /* Directories that came from the archive whole keep their role: they may look empty, or hold what
- * another tool left half written. */
+ * another tool left half written. But one in which tensors are saved again becomes ours. */
 static bool is_placed(const struct placement *placement, const char *path)
 {
     LOCK_SCOPE(&placement->cache->lock);
     const struct unit *unit = g_hash_table_lookup(placement->cache->members, path);
+    bool saved_again =
+        placement->change->order != 0 && name_is_tensor_file(path_name(placement->target));
+    if (unit && unit->foreign && saved_again)
+        return folder_find_unfilled(placement->cache, path) != NULL;
     return unit && (unit->foreign || folder_is_unfilled(placement->cache, path) ||
                     g_hash_table_contains(placement->placed, path));
 }

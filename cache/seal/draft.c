@@ -184,6 +184,14 @@ static void compare_generations(const struct draft *draft, GHashTable *before,
 
 int draft_inspect(struct draft *draft, const char *previous_layout, struct inspection *inspection)
 {
+    auto_close int fd =
+        open_as_owner(draft->cache->disk->tree_fd, draft->unit->directory, O_RDONLY | O_DIRECTORY);
+    return fd < 0 ? fd : draft_inspect_at(draft, fd, previous_layout, inspection);
+}
+
+int draft_inspect_at(struct draft *draft, int fd, const char *previous_layout,
+                     struct inspection *inspection)
+{
     g_autoptr(GHashTable) before = manifest_paths(draft->previous);
     g_autoptr(GArray) files = g_array_new(false, false, sizeof(struct save_file));
     FOR_EACH (struct entry, entry, draft->manifest->entries) {
@@ -200,8 +208,6 @@ int draft_inspect(struct draft *draft, const char *previous_layout, struct inspe
     }
     g_array_sort(files, save_file_compare);
 
-    auto_close int fd =
-        open_as_owner(draft->cache->disk->tree_fd, draft->unit->directory, O_RDONLY | O_DIRECTORY);
     struct save save = {
         .extent = draft->extent,
         .directory_fd = fd,
@@ -210,7 +216,7 @@ int draft_inspect(struct draft *draft, const char *previous_layout, struct inspe
         .file_count = files->len,
         .previous_layout = previous_layout,
     };
-    int rc = fd < 0 ? fd : inspect_save(&save, inspection);
+    int rc = inspect_save(&save, inspection);
     if (rc < 0)
         return rc;
     compare_generations(draft, before, inspection);

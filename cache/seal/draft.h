@@ -45,6 +45,9 @@ GPtrArray *draft_lost_entries(const struct draft *draft);
 const struct entry *draft_find_writer(const struct draft *draft);
 /* Checks the formats, and records the layout and the best checkpoints in the manifest. */
 int draft_inspect(struct draft *draft, const char *previous_layout, struct inspection *inspection);
+/* The same for files in the directory `fd`. The draft needs no cache or unit. */
+int draft_inspect_at(struct draft *draft, int fd, const char *previous_layout,
+                     struct inspection *inspection);
 
 /* Marks and holds every file, after which a writer gets a file of its own. */
 int draft_hold(struct draft *draft);

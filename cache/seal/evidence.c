@@ -187,6 +187,16 @@ char *evidence_find_lack(const struct manifest *save, int64_t step, const GPtrAr
     return g_steal_pointer(&first);
 }
 
+void evidence_judge(struct manifest *save, const struct inspection *inspection,
+                    const GPtrArray *precedents)
+{
+    /* A lone file that passes its check can still be the first of several. */
+    save->facts.lacks = evidence_find_lack(save, save->step, precedents);
+    /* Some ranks may never write. It is no flaw if a whole save had the same files. */
+    if (inspection->part_reason && (precedents->len == 0 || save->facts.lacks))
+        save->facts.part_reason = g_utf8_make_valid(inspection->part_reason, -1);
+}
+
 bool evidence_is_beginning(const GPtrArray *entries, int64_t step, const struct manifest *usual)
 {
     g_autoptr(GPtrArray) found = list_files(entries);

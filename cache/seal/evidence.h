@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cache/model/series.h"
+#include "formats/inspect.h"
 
 /* Locked. A save is being judged: notes that its writers have outlived their earlier saves. */
 void evidence_note_writers(struct cache *cache, const struct unit *unit);
@@ -19,10 +20,12 @@ void evidence_clear_doubts(struct cache *cache, struct series *series);
 GPtrArray *evidence_precedents(struct cache *cache, const char *directory, const char *series_name,
                                const char *name);
 
-/*
- * Needs no lock. What the save lacks, for people, or NULL. The caller frees it. `step` may be -1.
- */
+/* Needs no lock. What the save lacks, for people, or NULL. The caller frees it. `step` may be
+ * -1. */
 char *evidence_find_lack(const struct manifest *save, int64_t step, const GPtrArray *precedents);
+/* Needs no lock. Notes in the facts of a new save, which has no marker, why it is doubtful. */
+void evidence_judge(struct manifest *save, const struct inspection *inspection,
+                    const GPtrArray *precedents);
 /* Needs no lock. Whether `entries` are of a later step than `usual`, and have at least one file.
  * Each must be one that frameworks write beside their weights, and that `usual` has too. A
  * directory of metrics for each step does not count. */

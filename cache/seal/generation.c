@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "cache/model/contents.h"
+#include "cache/model/foreign.h"
 #include "cache/model/members.h"
 #include "cache/model/part.h"
 #include "cache/model/series.h"
@@ -41,6 +42,7 @@ static void inherit(struct manifest *manifest, const struct manifest *from, bool
 {
     manifest->order = from->order;
     manifest->pinned = from->pinned;
+    manifest->adopted = from->adopted && same_name;
     if (same_name)
         FOR_EACH (struct entry, pointer, from->pointers)
             g_ptr_array_add(manifest->pointers, entry_copy(pointer));
@@ -217,6 +219,12 @@ static void seal_first(struct draft *draft)
     int64_t order = new_order(cache, unit);
     bool brought_in = note_arrival(draft);
     draft->manifest->order = brought_in ? order_by_age(draft, order) : order;
+    if (unit->series_name && foreign_wrote_most(cache, draft->manifest)) {
+        g_autoptr(GPtrArray) neighbours = manifest_array_new();
+        foreign_add_neighbours(cache, unit->directory, unit->series_name, neighbours);
+        draft->manifest->order = foreign_order(draft->manifest, neighbours);
+        draft->manifest->adopted = brought_in = true;
+    }
     unit->outlived = false;
     unit_set_bytes(cache, unit, BYTES_LOCAL);
     unit->reason = REASON_NONE;

@@ -6,6 +6,8 @@
  * intervals as it stands. */
 #include "cache/seal/sealer.h"
 
+#include <fcntl.h>
+
 #include "base/log.h"
 #include "base/path.h"
 #include "cache/disk/ballast.h"
@@ -25,6 +27,7 @@
 #include "cache/seal/resend.h"
 #include "cache/seal/stamp.h"
 #include "cache/seal/suggest.h"
+#include "formats/classify.h"
 
 #define TICK (25 * MILLISECOND)
 #define RECHECK (100 * MILLISECOND)
@@ -163,29 +166,24 @@ static void weigh_evidence(struct draft *draft, const struct inspection *inspect
     struct unit *unit = draft->unit;
     struct save_facts *facts = &draft->manifest->facts;
     g_autoptr(GPtrArray) precedents = NULL;
-    int64_t step;
     bool pointed_at;
     {
         LOCK_SCOPE(&cache->lock);
         evidence_note_writers(cache, unit);
         precedents = evidence_precedents(cache, unit->directory, unit->series_name, unit->name);
-        step = unit->step;
+        draft->manifest->step = unit->step;
         pointed_at = links_prove(cache, unit, draft->manifest);
     }
     if (draft->extent != EXTENT_WHOLE || inspection->marker)
         return;
     /* A whole save that is written again is compared with itself, in draft_inspect(). */
-    bool was_whole = draft->previous && !manifest_doubt(draft->previous);
-    /* A lone file that passes its check can still be the first of several. */
-    g_autofree char *lack =
-        was_whole ? NULL : evidence_find_lack(draft->manifest, step, precedents);
-    /* Some ranks may never write. It is no flaw if a whole save had the same files. */
-    bool is_usual = was_whole ? manifest_matches(draft->manifest, draft->previous, MATCH_INNER_PATH)
-                              : precedents->len > 0 && !lack;
-    if (inspection->part_reason && !is_usual)
+    if (!draft->previous || manifest_doubt(draft->previous))
+        evidence_judge(draft->manifest, inspection, precedents);
+    else if (inspection->part_reason &&
+             !manifest_matches(draft->manifest, draft->previous, MATCH_INNER_PATH))
         facts->part_reason = g_utf8_make_valid(inspection->part_reason, -1);
-    if (!pointed_at)
-        facts->lacks = g_steal_pointer(&lack);
+    if (pointed_at)
+        g_clear_pointer(&facts->lacks, g_free);
 }
 
 static void note_part_reason(const struct draft *draft, const char *reason)
@@ -300,12 +298,38 @@ static bool retire_as_pointer(const struct draft *draft)
     return true;
 }
 
+/* A file that is added to another tool's save, such as a score, leaves that as it is. */
+static bool settle_as_foreign_save(const struct draft *draft)
+{
+    struct cache *cache = draft->cache;
+    struct unit *unit = draft->unit;
+    g_autofree char *path = path_join(unit->directory, draft->names->pdata[0]);
+    {
+        LOCK_SCOPE(&cache->lock);
+        if (!unit->foreign)
+            return false;
+        FOR_EACH_VALUE (struct unit, inner, cache->members)
+            if (unit_is_save(inner) && path_within(inner->directory, path))
+                return false;
+    }
+    auto_close int fd =
+        open_as_owner(cache->disk->tree_fd, unit->directory, O_RDONLY | O_DIRECTORY);
+    auto_classification struct classification class = {0};
+    if (fd < 0 || classify_entry(cache->classifier, fd, path_name(path), &class) < 0 ||
+        class.role == ROLE_DIRECTORY)
+        return false;
+    LOCK_SCOPE(&cache->lock);
+    if (draft_is_current(draft))
+        members_settle(cache, unit, TREE_SETTLED);
+    return true;
+}
+
 static int examine_other(struct draft *draft)
 {
     struct cache *cache = draft->cache;
     struct entry *entry = manifest_first(draft->manifest);
     bool written = draft_find_writer(draft) != NULL;
-    if (!written && retire_as_pointer(draft))
+    if (!written && (retire_as_pointer(draft) || settle_as_foreign_save(draft)))
         return 0;
 
     int64_t until = 0;
@@ -379,11 +403,7 @@ static void examine(struct cache *cache, struct unit *unit, GHashTable *placed)
     if (rc == UNIT_CHANGED || rc == -ENOENT || rc == -ENOTDIR) {
         postpone(&draft, clock_steady() + RECHECK, TREE_CHANGED, NULL);
     } else if (rc < 0) {
-        const char *cause =
-            rc == -E2BIG
-                ? "a save may hold " G_STRINGIFY(TREE_MAX_ENTRIES) " entries, " G_STRINGIFY(
-                      TREE_MAX_DEPTH) " levels deep"
-                : g_strerror(-rc);
+        const char *cause = rc == -E2BIG ? TREE_LIMITS : g_strerror(-rc);
         state_report(cache, "cannot seal %s%s%s: %s", unit->directory, *unit->directory ? "/" : "",
                      unit->name, cause);
         postpone(&draft, clock_steady() + RECHECK_AFTER_FAULT, TREE_BLOCKED, g_strdup(cause));

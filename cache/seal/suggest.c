@@ -3,7 +3,9 @@
 #include "base/log.h"
 #include "base/path.h"
 #include "cache/model/folder.h"
+#include "cache/model/foreign.h"
 #include "cache/model/series.h"
+#include "formats/names.h"
 #include "formats/suggest.h"
 
 /* Smaller loose files cost little to keep. */
@@ -18,7 +20,13 @@ static char *find_unrecognised(struct cache *cache, const struct unit *unit)
     if (!unit_is_whole(unit) || (unit->kind != KIND_UNNUMBERED && unit->kind != KIND_LOOSE) ||
         manifest_bytes(unit->sealed) < (unit_is_save(unit) ? SMALL_FILE : LARGE_LOOSE_FILE))
         return NULL;
-    return unit_path(cache, unit);
+    g_autofree char *path = unit_path(cache, unit);
+    /* Such files are loose only until they are adopted. */
+    auto_numbering struct numbering numbering = {0};
+    if (unit_is_foreign(unit) && (name_number(path_name(path), false, &numbering) ||
+                                  name_number(path_name(unit->directory), true, &numbering)))
+        return NULL;
+    return g_steal_pointer(&path);
 }
 
 /* Notes the path's name, and that of its directory, among the names of their parents. */

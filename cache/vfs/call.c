@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/path.h"
 #include "base/process.h"
+#include "cache/adopt/adopt.h"
 #include "cache/listing/lister.h"
 #include "cache/model/dropped.h"
 #include "cache/model/folder.h"
@@ -96,6 +97,44 @@ int call_need_parent(struct cache_call *call, const char *path)
     if (*path && folder_is_unfilled(call->cache, parent))
         return call_defer(call, await_filled, parent);
     return folder_is_deferred(call->cache, path) ? call_defer(call, await_found, path) : 0;
+}
+
+static int await_fresh(struct cache_call *call, const char *directory)
+{
+    call->freshened = true;
+    lister_freshen(call->cache, directory, FRESHEN_ONE);
+    return 0;
+}
+
+int call_need_fresh(struct cache_call *call, const char *path, bool opening)
+{
+    struct cache *cache = call->cache;
+    if (!cache->config->read_only || call->freshened)
+        return 0;
+    LOCK_SCOPE(&cache->lock);
+    const struct unit *unit = members_owner(cache, path);
+    struct folder *folder =
+        unit && unit->kind != KIND_DIRECTORY ? folder_find(cache, unit->directory) : NULL;
+    if (!folder)
+        return 0;
+    /* A fixed name is often overwritten, and a stub of the old bytes could not be read. */
+    if (opening && !unit->series && unit_is_evicted(unit) && !folder->failure &&
+        clock_steady() - folder->listed_at > SECOND)
+        folder->fresh_until = 0;
+    return folder_is_stale(cache, folder->path) ? call_defer(call, await_fresh, folder->path) : 0;
+}
+
+static int await_adopted(struct cache_call *call, const char *path)
+{
+    struct fetch_patience patience = call_patience(call);
+    return adopt_before_change(call->cache, path, call->deep, &patience);
+}
+
+int call_need_adopted(struct cache_call *call, const char *path, bool deep)
+{
+    LOCK_SCOPE(&call->cache->lock);
+    call->deep = deep;
+    return adopt_is_pending(call->cache, path, deep) ? call_defer(call, await_adopted, path) : 0;
 }
 
 /* A trainer may remove its old saves with `rm -r`, through a shell. */

@@ -23,6 +23,15 @@ int call_hand_over(struct cache_call *call, int (*complete)(struct cache_call *,
 int call_need_filled(struct cache_call *call, const char *directory);
 int call_need_parent(struct cache_call *call, const char *path);
 
+/* On a read-only mount, gives CACHE_RETRY once if another node may have replaced `path` since its
+ * directory was listed. */
+int call_need_fresh(struct cache_call *call, const char *path, bool opening);
+
+/* Gives CACHE_RETRY if `path`, or with `deep` something below it, may be in another tool's save, to
+ * have that adopted first. Calls that write do not ask, because a save never waits for the
+ * archive. */
+int call_need_adopted(struct cache_call *call, const char *path, bool deep);
+
 /* Refuses a new name that cannot be archived. */
 int call_check_name(const char *path);
 /* Both that and call_need_parent(), for a path that is about to be created. */

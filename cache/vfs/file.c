@@ -164,6 +164,8 @@ int local_file_open(struct cache_call *call, const char *path, int flags, mode_t
     if (cache_is_view(path) && (open_writes(flags) || flags & O_CREAT))
         return -EROFS;
     path = cache_view_target(path);
+    if (call_need_fresh(call, path, true))
+        return CACHE_RETRY;
     int fd = flags & O_CREAT ? create(call, path, flags, mode) : -EEXIST;
     if (fd == -EEXIST && (flags & (O_CREAT | O_EXCL)) != (O_CREAT | O_EXCL))
         fd = open_writes(flags) ? open_to_write(call, path, flags)
@@ -179,6 +181,40 @@ int local_file_open(struct cache_call *call, const char *path, int flags, mode_t
     if (rc == 0 && (*file)->stub)
         anticipate(cache, path, fetch_entry((*file)->stub));
     return rc;
+}
+
+int local_file_open_unnamed(struct cache_call *call, const char *directory, int flags, mode_t mode,
+                            struct cache_file **file)
+{
+    struct disk *disk = call->cache->disk;
+    auto_close int fd =
+        cache_is_view(directory)
+            ? -EROFS
+            : file_open_beneath(disk->tree_fd, directory, (flags & KEPT_FLAGS) | O_TMPFILE, mode);
+    if (fd < 0)
+        return fd;
+    struct stat above;
+    bool inherits =
+        fstatat(disk->tree_fd, path_or_dot(directory), &above, 0) == 0 && above.st_mode & S_ISGID;
+    if (call->uid != disk->uid || call->gid != disk->gid)
+        (void)!fchown(fd, call->uid, inherits ? above.st_gid : call->gid);
+    return wrap(call->cache, steal_fd(&fd), NULL, flags, file);
+}
+
+int local_file_link(struct cache_call *call, struct cache_file *file, const char *path)
+{
+    struct cache *cache = call->cache;
+    g_autofree char *link = g_strdup_printf("/proc/self/fd/%d", file->fd);
+    int rc = call_may_create(call, path)
+                 ?: or_errno(linkat(AT_FDCWD, link, cache->disk->tree_fd, path, AT_SYMLINK_FOLLOW));
+    if (rc < 0)
+        return rc;
+    call_wrote(call, path);
+    LOCK_SCOPE(&cache->lock);
+    FOR_EACH_VALUE (struct cache_file, writer, cache->open_files->writers)
+        if (writer->inode == file->inode && !writer->path)
+            writer->path = g_strdup(path);
+    return 0;
 }
 
 int local_file_adopt(struct cache *cache, int fd, int flags, struct cache_file **file)

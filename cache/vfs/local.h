@@ -44,6 +44,9 @@ static inline bool open_writes(int flags)
 
 int local_file_open(struct cache_call *call, const char *path, int flags, mode_t mode,
                     struct cache_file **file);
+int local_file_open_unnamed(struct cache_call *call, const char *directory, int flags, mode_t mode,
+                            struct cache_file **file);
+int local_file_link(struct cache_call *call, struct cache_file *file, const char *path);
 /* For a file that has no name in the tree. Takes `fd`, which may be a negative errno. */
 int local_file_adopt(struct cache *cache, int fd, int flags, struct cache_file **file);
 void local_file_close(struct cache_file *file);

@@ -27,7 +27,7 @@ int local_stat(struct cache_call *call, const char *path, struct stat *attribute
     call->fleeting = cache_is_view(path);
     if (call->fleeting)
         return view_stat(call, path, attributes);
-    int rc = call_need_parent(call, path);
+    int rc = call_need_parent(call, path) ?: call_need_fresh(call, path, false);
     if (rc == 0)
         rc = tree_stat(cache->disk, path, attributes, NULL);
     call->fleeting = rc == -ENOENT && call_sees_dropped(call, path, attributes);

@@ -3,6 +3,10 @@
 
 #include "cache/commands.h"
 
+/* The path, or the nearest directory above it that exists, must be readable. The command checks
+ * the modes of what it acts on. */
+#define BY_ITEM 0x100
+
 struct control_command {
     const char *name;
     cache_command *run;

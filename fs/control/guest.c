@@ -40,8 +40,11 @@ static int look_up(const struct guest *guest, const char *path, struct stat *att
     return rc;
 }
 
-static bool permits(const struct guest *guest, const struct stat *attributes, int wanted)
+bool guest_permits(const struct guest *guest, const struct stat *attributes, int wanted)
 {
+    if (wanted & OR_OWNER && attributes->st_uid == guest->uid)
+        return true;
+    wanted &= ~OR_OWNER;
     unsigned shift = 0;
     for (unsigned i = 0; i < guest->groups->len; i++)
         if (g_array_index(guest->groups, gid_t, i) == attributes->st_gid)
@@ -65,7 +68,7 @@ static int reach(const struct guest *guest, const char *path, const char *listed
             return rc;
         if (!S_ISDIR(attributes->st_mode))
             return -ENOTDIR;
-        if (!permits(guest, attributes, path_within(directory, listed) ? R_OK : 0))
+        if (!guest_permits(guest, attributes, path_within(directory, listed) ? R_OK : 0))
             return -EACCES;
     }
     return look_up(guest, path, attributes);
@@ -75,7 +78,7 @@ int guest_access(const struct guest *guest, const char *path, int wanted)
 {
     struct stat attributes;
     int rc = reach(guest, path, path, &attributes);
-    return rc < 0 || permits(guest, &attributes, wanted) ? rc : -EACCES;
+    return rc < 0 || guest_permits(guest, &attributes, wanted) ? rc : -EACCES;
 }
 
 bool guest_may_remove(const struct guest *guest, const char *path)
@@ -85,8 +88,8 @@ bool guest_may_remove(const struct guest *guest, const char *path)
     if (reach(guest, path, path, &entry) < 0 || look_up(guest, parent, &above) < 0)
         return false;
     bool sticky = (above.st_mode & S_ISVTX) && above.st_uid != guest->uid;
-    return permits(guest, &above, W_OK) && (!sticky || entry.st_uid == guest->uid) &&
-           (!S_ISDIR(entry.st_mode) || permits(guest, &entry, W_OK));
+    return guest_permits(guest, &above, W_OK) && (!sticky || entry.st_uid == guest->uid) &&
+           (!S_ISDIR(entry.st_mode) || guest_permits(guest, &entry, W_OK));
 }
 
 /* A path that has left the tree, such as a save that was set aside, is checked by its parent. */
@@ -101,7 +104,7 @@ static bool may_see(const struct guest *guest, const char *listed, const json_t 
         g_autofree char *parent = path_parent(path);
         rc = reach(guest, parent, listed, &attributes);
     }
-    return rc == 0 && (!S_ISDIR(attributes.st_mode) || permits(guest, &attributes, R_OK));
+    return rc == 0 && (!S_ISDIR(attributes.st_mode) || guest_permits(guest, &attributes, R_OK));
 }
 
 /* `items` holds paths, or objects that have one as `field`. */
@@ -139,17 +142,23 @@ int guest_censor(const struct guest *guest, const char *path, int code, json_t *
 {
     if (json_is_array(*result)) {
         censor_list(guest, path, *result, "path");
-    } else if (json_is_object(*result)) {
+    } else if (json_object_get(*result, "backlog")) {
         censor_status(guest, path, *result);
-    } else if (*result && !may_see(guest, path, *result)) {
+    } else if (json_is_string(*result) && !may_see(guest, path, *result)) {
         g_clear_pointer(result, json_decref);
         return error_set(error, -EACCES, "the newest checkpoint there is not yours to read");
     }
-    /* Replace the command's error message, which could name any path below the one given. */
+    return code;
+}
+
+int guest_censor_error(int code, struct error *error)
+{
     if (code == -ENOENT)
         return error_set(error, code, "it has no checkpoint that can be read whole");
     if (code == -ETIMEDOUT)
         return error_set(error, code, "timed out");
+    if (code == -EACCES)
+        return error_set(error, code, "Permission denied");
     if (code < 0)
         return error_set(error, code, "%s; root and the user who mounted are told more",
                          g_strerror(-code));

@@ -17,6 +17,8 @@ struct guest {
 int guest_identify(struct guest *guest, struct cache *cache, int socket);
 void guest_clear(struct guest *guest);
 
+/* `wanted` as for access(), perhaps with OR_OWNER. A directory must be searchable too. */
+bool guest_permits(const struct guest *guest, const struct stat *attributes, int wanted);
 /* Whether the guest can reach `path` and has `wanted` (R_OK, W_OK) on it: 0 or an errno. */
 int guest_access(const struct guest *guest, const char *path, int wanted);
 /* Whether the guest could take `path` out of its directory. */
@@ -26,3 +28,5 @@ bool guest_may_remove(const struct guest *guest, const char *path);
  * directories. Returns the code to reply with. */
 int guest_censor(const struct guest *guest, const char *path, int code, json_t **result,
                  struct error *error);
+/* Replaces the message of a failure with one that names no path, and returns `code`. */
+int guest_censor_error(int code, struct error *error);

@@ -48,6 +48,7 @@ struct connection {
     int fd;
     bool is_guest;
     struct guest caller;
+    size_t passed_over; /* items that the guest's modes kept the command from */
     int64_t deadline;
     bool wants_progress;
     int64_t next_progress;
@@ -101,17 +102,27 @@ static void warn(void *context, const char *path, const char *text)
         (void)control_send(connection->fd, json_pack("{ss}", "warning", shown));
 }
 
-static bool may_remove(void *context, const char *path)
+static bool may_use(void *connection, const struct stat *attributes, int wanted)
 {
-    const struct connection *connection = context;
-    return !connection->is_guest || guest_may_remove(&connection->caller, path);
+    return guest_permits(&((struct connection *)connection)->caller, attributes, wanted);
+}
+
+static bool may_remove(void *connection, const char *path)
+{
+    return guest_may_remove(&((struct connection *)connection)->caller, path);
+}
+
+static void note_passed_over(void *connection, size_t count)
+{
+    ((struct connection *)connection)->passed_over += count;
 }
 
 static struct cache_watch watch_for(struct connection *connection)
 {
+    static const struct cache_guest guest = {may_use, may_remove, note_passed_over};
     return (struct cache_watch){.report = report_progress,
                                 .warn = warn,
-                                .may_remove = may_remove,
+                                .guest = connection->is_guest ? &guest : NULL,
                                 .context = connection,
                                 .options = connection->options,
                                 .patient = connection->deadline != CONTROL_NO_TIMEOUT};
@@ -132,16 +143,18 @@ static int run_command(struct connection *connection, const struct control_comma
 
 static int refuse_guest(struct error *error)
 {
-    return error_set(
-        error, -EACCES,
-        "only root and the user who mounted it may run this command on a mount, and "
-        "only where its cache is visible; others have ls, status, wait, latest, join and run");
+    return error_set(error, -EACCES,
+                     "only root and the user who mounted it may run this command on a mount, and "
+                     "only where its cache is visible");
 }
 
 static int check_guest(const struct connection *connection, const char *path, int needs,
                        struct error *error)
 {
-    int rc = guest_access(&connection->caller, path, needs);
+    int rc = guest_access(&connection->caller, path, needs == BY_ITEM ? R_OK : needs);
+    g_autofree char *parent = path_parent(path);
+    if (rc == -ENOENT && needs == BY_ITEM && *path)
+        return check_guest(connection, parent, needs, error);
     return rc < 0 ? error_system(error, rc, "cannot %s %s/%s", needs & W_OK ? "write to" : "read",
                                  connection->server->config->mountpoint, path)
                   : 0;
@@ -157,8 +170,15 @@ static int run_for_guest(struct connection *connection, const struct control_com
     rc = run_command(connection, command, path, result, error);
     /* `join` is not censored, because jobs join as guests and must be told which nodes are
      * missing. */
-    return command->run == cache_join ? rc
-                                      : guest_censor(&connection->caller, path, rc, result, error);
+    if (command->run == cache_join)
+        return rc;
+    struct cache_watch watch = watch_for(connection);
+    if (rc < 0 && !cache_guest_reads_all(connection->server->cache, path, &watch))
+        rc = guest_censor_error(rc, error);
+    if (rc == 0 && connection->passed_over > 0)
+        rc = error_set(error, -EACCES, "Permission denied for %zu of its items; the rest are done",
+                       connection->passed_over);
+    return guest_censor(&connection->caller, path, rc, result, error);
 }
 
 /* Sends the first two replies under the lock, so that they arrive in order. */

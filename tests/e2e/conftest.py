@@ -26,7 +26,7 @@ QUICK_AREAS = {"cli", "posix", "tiers"}
 PRELOADED_FILES = {"test_model.py", "test_frameworks.py", "test_preload.py"}
 CEPH_FILES = {
     *("test_s3_store.py", "test_s3_faults.py", "test_recovery.py", "test_doctor.py"),
-    *("test_jobs.py", "test_job_faults.py"),
+    *("test_jobs.py", "test_job_faults.py", "test_adopt.py"),
 }
 CEPH = pytest.StashKey[Ceph]()
 NODES = pytest.StashKey[list[Node]]()

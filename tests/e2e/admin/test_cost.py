@@ -97,7 +97,7 @@ def test_trash_counts_for_its_run_and_a_mounted_path_narrows_the_report(node, ar
     stored = {k: size for k, size in archive.sizes().items() if not k.startswith(".ckptfs/store/")}
     assert report["total"]["bytes"] == sum(stored.values())
     assert column(report, "contents")["trash"] == total_size(saved[1])
-    assert column(report, "runs", "checkpoints") == {"run": 2, "other": 1, ".ckptfs": 0}
+    assert column(report, "runs", "checkpoints") == {"run": 2, "other": 1}
     assert column(report, "runs", "hidden_dollars")["run"] == approx(
         total_size(saved[1]) / GB * 0.023
     )
@@ -127,7 +127,8 @@ def test_a_whole_bucket_shows_the_archives_in_it_by_owner(node, archive):
     assert column(report, "contents")["trash"] == total_size(saved[1])
     runs, owners = column(report, "runs"), column(report, "owners")
     assert (owners["alice"], owners["bob"]) == (runs["team/project/run"], runs["a b+c"])
-    assert owners["(unknown)"] == 3 + runs["team/project/.ckptfs"]
+    assert owners["(unknown)"] == 3 + report["total"]["bytes"] - sum(runs.values())
+    assert set(runs) == {"team/project/run", "a b+c", "scratch"}
 
 
 def test_classes_versions_uploads_and_requests_are_priced(moto_archive):

@@ -160,7 +160,7 @@ def test_other_users_cannot_command_the_daemon(node):
     def try_as_nobody():
         # By descriptor, because that user may be unable to enter the build directory.
         with open(BINARY, "rb") as binary:
-            command = [f"/proc/self/fd/{binary.fileno()}", "rm", mount / "file"]
+            command = [f"/proc/self/fd/{binary.fileno()}", "adopt", mount / "file"]
             ids = {"user": 65534, "group": 65534, "pass_fds": [binary.fileno()]}
             return subprocess.run(command, capture_output=True, text=True, **ids).stderr
 

@@ -9,7 +9,7 @@ from harness.node import ckptfs
 from harness.system import REPOSITORY, free_port
 
 COMMANDS = """run mount unmount ls status latest wait mirror fetch evict pin unpin verify rm
-    undelete restore join export finish cost gc lifecycle doctor"""
+    undelete restore join adopt export finish cost gc lifecycle doctor"""
 
 
 def complaint(result, status=1):

@@ -116,7 +116,7 @@ def test_commands_name_nothing_that_the_caller_cannot_list(shared, binary):
 
 def test_other_users_change_nothing_that_is_not_theirs(shared, binary):
     run = shared / "bob/run-of-bob"
-    for command in "evict", "rm", "pin", "unpin", "fetch", "mirror", "verify", "undelete":
+    for command in "adopt", "restore":
         assert "only root" in as_user(BOB, binary, command, run).stderr
     assert "only root" in as_user(BOB, binary, "unmount", shared.path).stderr
 
@@ -129,6 +129,70 @@ def test_other_users_change_nothing_that_is_not_theirs(shared, binary):
     assert (run / "checkpoint-2").exists()
     assert as_user(BOB, binary, "latest", run).returncode == 0
     assert not (run / "checkpoint-2").exists()
+
+
+def test_owners_manage_their_own_runs(shared, binary):
+    run = shared / "alice/run-of-alice"
+    save_trainer(run, 2)
+    give(run, ALICE)
+    shared.wait()
+
+    def do(command, path=run, *words):
+        result = as_user(ALICE, binary, command, path, *words)
+        assert result.returncode == 0, result.stderr
+        return {row["step"]: row for row in shared.ls("alice") if row["step"]}
+
+    assert do("pin")[1]["pinned"] and not do("unpin")[1]["pinned"]
+    assert do("mirror")[2]["tier"] == "both"
+    assert do("evict")[2]["tier"] == "archive"
+    assert do("fetch")[2]["tier"] == "both"
+    do("verify")
+    assert set(do("rm", run / "checkpoint-1")) == {2}
+    assert set(do("undelete", run / "checkpoint-1")) == {1, 2}
+    assert do("finish") == {}
+    assert (run / "weights/final/model.safetensors").stat().st_uid == ALICE
+
+    assert as_user(ALICE, "rm", "-r", run).returncode == 0
+    shared.wait()
+    assert set(do("undelete", run / "checkpoint-2")) == {2}
+    assert run.stat().st_uid == ALICE
+    assert "has nothing in the trash" in as_user(ALICE, binary, "undelete", run / "x").stderr
+
+
+def test_nobody_goes_further_than_the_modes_allow(shared, binary):
+    run = shared / "bob/run-of-bob"
+
+    def refused(command, path, uid=ALICE):
+        shared.wait()
+        before = shared.ls()
+        result = as_user(uid, binary, command, path)
+        shared.wait()
+        return "Permission denied" in result.stderr and not result.stdout and shared.ls() == before
+
+    for command in "pin", "unpin", "mirror", "evict", "rm", "finish":
+        assert refused(command, run), command
+    shared.do("evict")
+    for command in "fetch", "verify", "pin", "rm", "undelete", "finish":
+        assert refused(command, shared / "alice/run-of-alice", BOB), command
+    assert as_user(ALICE, binary, "verify", run).returncode == 0
+    (run / "checkpoint-1/optimizer.pt").chmod(0o600)
+    shared.wait()
+    assert refused("fetch", run) and refused("verify", run)
+
+    # Anyone may now add to the run, but not take from it.
+    run.chmod(0o1777)
+    (run / "checkpoint-1/optimizer.pt").chmod(0o644)
+    assert refused("rm", run) and refused("finish", run)
+    assert as_user(BOB, binary, "rm", run).returncode == 0
+    assert refused("undelete", run)
+    assert as_user(BOB, binary, "undelete", run).returncode == 0
+
+
+def test_a_command_on_everyones_runs_does_the_callers_and_fails(shared, binary):
+    result = as_user(BOB, binary, "pin", shared.path)
+    assert result.returncode == 1 and "Permission denied for 1 of" in result.stderr
+    assert "alice" not in result.stdout + result.stderr
+    assert [row["path"] for row in shared.ls() if row["pinned"]] == ["bob/run-of-bob/checkpoint-1"]
 
 
 def invitation_of(node):
@@ -151,7 +215,7 @@ def test_the_guests_socket_wants_the_secret_and_trusts_not_even_root(shared):
     invitation = invitation_of(shared)
     assert ask(invitation, "ls")["result"]
     assert "Permission denied" in ask("x" * len(invitation), "ls")["message"]
-    assert "only root" in ask(invitation, "rm")["message"]
+    assert "Permission denied" in ask(invitation, "rm")["message"]
 
 
 def test_one_user_cannot_crowd_out_the_others(shared, binary):
@@ -253,3 +317,33 @@ def test_another_user_joins_a_job_in_a_run_of_their_own(shared, binary):
     assert "waiting for rank 1" in join(BOB, 2).stderr
     assert join(BOB, 1).stdout == f"{shared.path}/bob/run-of-bob/checkpoint-1\n"
     assert "alice" not in as_user(BOB, binary, "status", shared.path, "--prometheus").stdout
+
+
+def test_a_private_run_stays_private_when_it_is_undeleted(shared, binary):
+    run = shared / "bob/run-of-bob"
+    run.chmod(0o700)
+    assert as_user(BOB, "rm", "-r", run).returncode == 0
+    assert as_user(BOB, binary, "undelete", run).returncode == 0
+    assert as_user(BOB, "cat", run / WEIGHTS).returncode == 0
+    assert "Permission denied" in as_user(ALICE, "cat", run / WEIGHTS).stderr
+
+
+def test_an_old_directory_keeps_its_owners_through_adopt_and_finish(node, archive):
+    for run, mode in ("closed", 0o700), ("open", 0o755):
+        archive.write(f"{run}/step_1.safetensors", safetensors_bytes())
+        give(archive.root / run, ALICE, mode=mode)
+    (archive.root / "open/step_1.safetensors").chmod(0o600)
+
+    def check(name):
+        for run in "closed", "open":
+            assert as_user(ALICE, "cat", node / run / name).returncode == 0
+            assert "Permission denied" in as_user(BOB, "cat", node / run / name).stderr
+
+    node.mount(allow_other=True)
+    check("step_1.safetensors")
+    node.do("adopt", "")
+    node.replace(allow_other=True)
+    check("step_1.safetensors")
+    node.do("finish", "", "--recursive")
+    check("weights/final/model.safetensors")
+    assert as_user(ALICE, "rm", "-r", node / "open/weights").returncode == 0

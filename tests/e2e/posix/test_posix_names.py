@@ -5,6 +5,7 @@ import errno
 import os
 import stat
 import subprocess
+import tempfile
 import time
 
 import pytest
@@ -194,3 +195,26 @@ def test_allow_other_enforces_modes_and_gives_files_to_their_makers(node):
     assert as_nobody("echo >> private", mount.path)
     time.sleep(KERNEL_CACHE)
     assert stat.S_IMODE((mount / "private").stat().st_mode) == 0o777
+
+
+@pytest.mark.both_data_paths
+def test_a_file_made_without_a_name_can_be_linked_in(mount, archive):
+    (mount / "run").mkdir()
+    try:
+        fd = os.open(mount / "run", os.O_TMPFILE | os.O_RDWR, 0o640)
+    except OSError as error:
+        assert error.errno == errno.EOPNOTSUPP
+        pytest.skip("O_TMPFILE needs Linux 6.1 and libfuse 3.14")
+    with open(fd, "r+b", buffering=0) as file, tempfile.TemporaryFile(dir=mount / "run") as other:
+        file.write(b"before ")
+        other.write(b"never named")
+        assert os.fstat(fd).st_nlink == 0 and os.listdir(mount / "run") == []
+        directory = os.open(mount / "run", os.O_RDONLY)
+        os.link(f"/proc/self/fd/{fd}", "log.txt", dst_dir_fd=directory)
+        os.close(directory)
+        mount.wait()
+        file.write(b"and after")
+        assert os.fstat(fd).st_nlink == 1
+    mount.wait()
+    assert archive.files("run") == {"log.txt": b"before and after"}
+    assert (mount.replace() / "run/log.txt").stat().st_mode & 0o777 == 0o640

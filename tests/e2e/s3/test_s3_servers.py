@@ -1,12 +1,13 @@
 """Encryption, TLS and addressing on MinIO; and the store and a mount on other servers."""
 
 import re
+import shutil
 from collections import Counter
 
 import pytest
 
 from harness.archives import S3Archive
-from harness.checkpoints import read_files
+from harness.checkpoints import read_files, trainer_files
 from harness.s3_contract import Contract
 from harness.s3_proxy import Proxy
 from harness.s3_servers import KMS_KEY, Garage, SeaweedFS, SecureMinio
@@ -164,3 +165,15 @@ def test_uploads_cut_off_after_their_headers_empty_nothing(other, new_node):
         node.unmount()
     assert any("records" in path for path, _ in attempts)
     assert 0 not in node.archive.sizes().values()
+
+
+def test_removing_a_folders_marker_spares_the_trash_below_it(other, new_node):
+    node = new_node(S3Archive(other))
+    saved = trainer_files(1)
+    for name, data in {"": b"", **saved}.items():
+        node.archive.write(f"run/checkpoint-1/{name}", data)
+    node.archive.write("run/", b"")
+    shutil.rmtree(node.mount() / "run")
+    node.wait()
+    node.replace().do("undelete", "run")
+    assert read_files(node / "run/checkpoint-1") == saved
