@@ -123,3 +123,13 @@ bool process_may_be_creating(pid_t thread)
     }
     return true;
 }
+
+char *process_groups(pid_t thread)
+{
+    g_autofree char *path = g_strdup_printf("/proc/%d/status", thread);
+    g_autofree char *status = NULL;
+    const char *line =
+        g_file_get_contents(path, &status, NULL, NULL) ? strstr(status, "\nGroups:") : NULL;
+    line = line ? line + strlen("\nGroups:") : "";
+    return g_strstrip(g_strndup(line, strcspn(line, "\n")));
+}

@@ -25,6 +25,7 @@
 #include "cache/peers/service.h"
 #include "cache/recovery.h"
 #include "cache/seal/sealer.h"
+#include "cache/vfs/exporter.h"
 #include "cache/vfs/file.h"
 #include "formats/classify.h"
 
@@ -69,6 +70,7 @@ static struct cache *cache_new(const struct cache_config *config)
         .listers = g_new0(struct listers, 1),
         .jobs = jobs_new(),
         .open_files = open_files_new(),
+        .exporters = exporters_new(),
         .shared_runs = shared_runs_new(),
         .units = by_name(NULL, unit_unref),
         .members = by_name(NULL, NULL),
@@ -100,6 +102,7 @@ static void cache_free(struct cache *cache)
 {
     shared_runs_free(cache);
     open_files_free(cache->open_files);
+    exporters_free(cache->exporters);
     jobs_free(cache);
     g_free(cache->listers);
     mirror_free(cache->mirror);

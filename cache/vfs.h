@@ -43,6 +43,11 @@ struct cache_call {
     bool deep;
     bool freshened;
     bool completes; /* `prepare` gives the call's result */
+    /* Private, in .weights/. */
+    bool caught_up;
+    unsigned stale_exports;
+    struct exporter *exporter;
+    struct exported *exported;
     /* Private, in a shared run. */
     int64_t asked_at; /* an answer to an earlier question is too old */
     bool done;        /* `prepare` has done the call's work, with this result: */
@@ -128,6 +133,13 @@ bool cache_file_is_local(struct cache_file *file);
 /* Blocks until the range, clipped to the file, is on this disk and verified, and reads ahead. */
 int cache_file_await(struct cache_call *call, struct cache_file *file, uint64_t offset,
                      uint64_t length);
+/* Whether it is a file of .weights/. Its descriptor then has none of its bytes, and only
+ * cache_file_read() gives them. */
+bool cache_file_is_exported(const struct cache_file *file);
+typedef void cache_sink(void *context, const void *data, size_t length);
+/* For such a file. On success it has called `sink` once, with the range clipped to the file. */
+int cache_file_read(struct cache_call *call, struct cache_file *file, uint64_t offset,
+                    size_t length, cache_sink *sink, void *context);
 /* fsync(2). Once it has failed for bytes that were not durable yet, it fails every time. */
 int cache_file_sync(struct cache_file *file, bool data_only);
 int cache_file_stat(struct cache_file *file, struct stat *attributes);

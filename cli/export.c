@@ -251,8 +251,8 @@ const struct command command_export = {
     .description =
         "Writes the model in CHECKPOINT to the new directory OUTDIR as safetensors. Optimizer,\n"
         "scheduler, RNG and trainer state are left out, and everything else is copied. Reads DCP,\n"
-        "torch.save, Lightning, Trainer and Accelerate checkpoints, in a mount or not. OUTDIR\n"
-        "appears whole or not at all.",
+        "torch.save, Lightning, Trainer and Accelerate checkpoints, DeepSpeed's partitions and a\n"
+        "file of DTensors for each rank, in a mount or not. OUTDIR appears whole or not at all.",
     .options =
         (const struct option_spec[]){
             {"dtype", "TYPE", export_parse_dtype, OWN(dtype), "keep",

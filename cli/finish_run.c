@@ -113,14 +113,17 @@ static int run_export(struct finisher *finisher, const struct role *role, bool w
     bool is_all_inside = !field_flag(role->source, "checkpoint") &&
                          save_has_fixed_name(finisher->plan, role->source) &&
                          g_file_test(source, G_FILE_TEST_IS_DIR);
-    if (field_number(role->source, "members") > 1 && !is_all_inside)
-        return error_set(error, EXPORT_UNSUPPORTED, "it is several files, not one or a directory");
     struct export_options options = {.dtype = finisher->arguments->dtype,
                                      .key = finisher->arguments->key,
                                      .must_be_complete = true,
                                      .warn = show_warning,
                                      .progress = show_progress,
                                      .context = finisher};
+    json_int_t members = is_all_inside ? 1 : field_number(role->source, "members");
+    auto_export_result struct export_result trial = {0};
+    if (members > 1 &&
+        (export_inspect(source, &options, &trial, error) < 0 || trial.ranks != members))
+        return error_set(error, EXPORT_UNSUPPORTED, "it is several files, not one or a directory");
     int rc = write ? finish_export(source, staged, &options, result, error)
                    : export_inspect(source, &options, result, error);
     progress_end(&finisher->progress);

@@ -5,6 +5,7 @@
 #include "cli/output.h"
 #include "cli/run_environment.h"
 #include "cli/suggest.h"
+#include "formats/export/serve.h"
 #include "fs/control/protocol.h"
 
 static const struct command *const commands[] = {
@@ -165,6 +166,8 @@ int main(int count, char **words)
         print_overview(stderr);
         return EXIT_USAGE;
     }
+    if (g_str_equal(words[1], SERVE_COMMAND))
+        serve_weights(words + 2);
     struct error error = {0};
     g_auto(GStrv) worker = run_as_worker(words + 1);
     int status =

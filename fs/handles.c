@@ -26,6 +26,10 @@ static bool is_better_read_directly(const struct handle *handle, const struct st
 static bool wants_direct_io(const struct handle *handle, int flags, const struct stat *backing)
 {
     const struct node *node = handle->node;
+    /* Cached reads wait for one of the kernel's background slots. Reads of .weights/ may hold them
+     * all, and wait in turn for an exporter, which reads with this flag. */
+    if ((flags & (O_ACCMODE | O_DSYNC)) == (O_RDONLY | O_DSYNC))
+        return true;
     if ((flags & O_ACCMODE) == O_RDONLY)
         return passthrough_direct_io_maps() && is_better_read_directly(handle, backing);
     if (passthrough_direct_io_maps())

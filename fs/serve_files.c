@@ -124,16 +124,25 @@ static int await_range(fuse_req_t req, fuse_ino_t id, const struct fuse_file_inf
     return cache_file_await(&request.call, file, (uint64_t)offset, length);
 }
 
+static void reply_bytes(void *req, const void *data, size_t length)
+{
+    fuse_reply_buf(req, data, length);
+}
+
 static void on_read(fuse_req_t req, fuse_ino_t id, size_t size, off_t offset,
                     struct fuse_file_info *info)
 {
-    int rc = await_range(req, id, info, offset, size);
-    if (rc < 0) {
-        fuse_reply_err(req, -rc);
-        return;
-    }
     /* Hold the handle, because RELEASE can arrive while the reply is still using its descriptor. */
     g_autoptr(handle_reference) handle = handle_hold(handle_of(info));
+    struct request request = request_begin(req, id);
+    bool exported = cache_file_is_exported(handle->file);
+    int rc = exported ? cache_file_read(&request.call, handle->file, (uint64_t)offset, size,
+                                        reply_bytes, req)
+                      : await_range(req, id, info, offset, size);
+    if (rc < 0)
+        fuse_reply_err(req, -rc);
+    if (rc < 0 || exported)
+        return;
     struct fuse_bufvec data = FUSE_BUFVEC_INIT(size);
     /* Without the retry, a short read would be taken for the end of the file. */
     data.buf[0].flags = FUSE_BUF_IS_FD | FUSE_BUF_FD_SEEK | FUSE_BUF_FD_RETRY;
@@ -173,7 +182,10 @@ static void on_copy_file_range(fuse_req_t req, fuse_ino_t from_id, off_t from_of
                                off_t to_offset, struct fuse_file_info *to, size_t length, int flags)
 {
     length = MIN(length, COPY_LIMIT);
-    int rc = await_range(req, from_id, from, from_offset, length);
+    /* The kernel then copies it with reads and writes. */
+    int rc = cache_file_is_exported(handle_of(from)->file)
+                 ? -EOPNOTSUPP
+                 : await_range(req, from_id, from, from_offset, length);
     if (rc == 0)
         rc = or_errno(copy_file_range(descriptor(from), &from_offset, descriptor(to), &to_offset,
                                       length, (unsigned)flags));

@@ -16,4 +16,7 @@ else
     say "micromamba is missing: the other tools are left out."
 fi
 use_test_environment
-exec "$TOOLS/python" tests/bench/main.py "$@"
+PYTHON=$TOOLS/python
+use_environment extras deepspeed
+export CKPTFS_EXTRAS_PATH=${TOOLS%/bin}
+exec "$PYTHON" tests/bench/main.py "$@"

@@ -63,6 +63,8 @@ struct cache {
     struct listers *listers;
     struct jobs *jobs;
     struct open_files *open_files;
+    struct exporters *exporters;
+    _Atomic uint64_t rewrites; /* counts the sealed files that became writable in place */
     struct shared_runs *shared_runs;
 
     atomic_bool cancelled;

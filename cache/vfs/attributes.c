@@ -92,6 +92,7 @@ int xattr_copy_out(const char *data, size_t length, void *value, size_t size)
 int local_getxattr(struct cache_call *call, const char *path, const char *name, void *value,
                    size_t size)
 {
+    bool in_view = cache_is_view(path);
     path = cache_view_target(path);
     if (g_str_equal(name, CACHE_XATTR_PREFIX "tier")) {
         const char *tier = tier_name(tier_of_path(call->cache, path));
@@ -100,7 +101,8 @@ int local_getxattr(struct cache_call *call, const char *path, const char *name, 
     if (!xattr_is_users(name))
         return -ENODATA;
     g_autofree char *absolute = path_join(call->cache->disk->tree_path, path);
-    return or_errno(lgetxattr(absolute, name, value, size));
+    int length = or_errno(lgetxattr(absolute, name, value, size));
+    return in_view && file_is_missing(length) ? -ENODATA : length;
 }
 
 int local_listxattr(struct cache_call *call, const char *path, char *names, size_t size)
@@ -108,6 +110,7 @@ int local_listxattr(struct cache_call *call, const char *path, char *names, size
     g_autofree char *absolute = path_join(call->cache->disk->tree_path, cache_view_target(path));
     g_autofree char *all = g_malloc(XATTR_LIST_MAX);
     int length = or_errno(llistxattr(absolute, all, XATTR_LIST_MAX));
+    length = cache_is_view(path) && file_is_missing(length) ? 0 : length;
     g_autoptr(GString) shown = g_string_new(NULL);
     for (int at = 0; at < length; at += (int)strlen(all + at) + 1)
         if (xattr_is_users(all + at))

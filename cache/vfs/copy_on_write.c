@@ -130,5 +130,6 @@ int writable_prepare(struct cache_call *call, const char *path, int flags)
         return call_defer(call, fetch_first, path);
     if (claim == CLAIM_SOLE)
         return call_defer(call, copy_first, path);
+    cache->rewrites++;
     return remove_mark(cache, path, &mark, shared, flags);
 }

@@ -14,7 +14,9 @@
 #include "cache/model/series.h"
 #include "cache/vfs/call.h"
 #include "cache/vfs/copy_on_write.h"
+#include "cache/vfs/exporter.h"
 #include "cache/vfs/local.h"
+#include "cache/vfs/view.h"
 #include "formats/pointer.h"
 
 #define KEPT_FLAGS (O_ACCMODE | O_SYNC | O_DSYNC)
@@ -27,7 +29,8 @@ struct cache_file {
     struct cache *cache;
     int fd;
     ino_t inode;
-    struct stub *stub; /* NULL if it was opened with all its bytes */
+    struct stub *stub;         /* NULL if it was opened with all its bytes */
+    struct exported *exported; /* or NULL */
     bool writer;
     bool exact; /* nothing is read ahead for it */
     char *path; /* a writer's, to tell the sealer when it closes; under the cache's lock */
@@ -157,12 +160,27 @@ static int create(struct cache_call *call, const char *path, int flags, mode_t m
     return fd;
 }
 
+/* Takes `exported`. */
+static int wrap_exported(struct cache *cache, struct exported *exported, struct cache_file **file)
+{
+    *file = g_new(struct cache_file, 1);
+    **file = (struct cache_file){
+        .cache = cache, .fd = exported_placeholder(exported), .exported = exported};
+    LOCK_SCOPE(&cache->lock);
+    g_hash_table_add(cache->open_files->all, *file);
+    return 0;
+}
+
 int local_file_open(struct cache_call *call, const char *path, int flags, mode_t mode,
                     struct cache_file **file)
 {
     struct cache *cache = call->cache;
     if (cache_is_view(path) && (open_writes(flags) || flags & O_CREAT))
         return -EROFS;
+    struct exported *exported = NULL;
+    int opened = view_open(call, path, &exported);
+    if (opened < 0 || exported)
+        return opened ?: wrap_exported(cache, exported, file);
     path = cache_view_target(path);
     if (call_need_fresh(call, path, true))
         return CACHE_RETRY;
@@ -249,6 +267,8 @@ char *local_file_path(struct cache_file *file, bool *changed)
 
 int cache_file_reopen(struct cache_file *file, int flags, struct cache_file **again)
 {
+    if (file->exported)
+        return -ESTALE;
     struct mark mark = {0};
     int rc = open_writes(flags) ? mark_read(file->fd, &mark) : 0;
     if (rc < 0 || mark_exists(&mark))
@@ -267,6 +287,8 @@ void local_file_close(struct cache_file *file)
     if (file->writer)
         writeback_close(cache->disk, file->inode);
     fetch_close(cache, file->stub);
+    if (file->exported)
+        exported_close(file->exported);
     {
         LOCK_SCOPE(&cache->lock);
         g_hash_table_remove(cache->open_files->all, file);
@@ -287,7 +309,18 @@ int cache_file_fd(const struct cache_file *file)
 
 bool cache_file_is_local(struct cache_file *file)
 {
-    return !file->stub || fetch_is_complete(file->stub);
+    return file->stub ? fetch_is_complete(file->stub) : !file->exported;
+}
+
+bool cache_file_is_exported(const struct cache_file *file)
+{
+    return file->exported != NULL;
+}
+
+int cache_file_read(struct cache_call *call, struct cache_file *file, uint64_t offset,
+                    size_t length, cache_sink *sink, void *context)
+{
+    return exported_read(call, file->exported, offset, length, sink, context);
 }
 
 struct read_wait {
@@ -317,11 +350,13 @@ int cache_file_await(struct cache_call *call, struct cache_file *file, uint64_t 
 
 int cache_file_sync(struct cache_file *file, bool data_only)
 {
-    return writeback_sync(file->cache->disk, file->fd, data_only);
+    return file->exported ? 0 : writeback_sync(file->cache->disk, file->fd, data_only);
 }
 
 int cache_file_stat(struct cache_file *file, struct stat *attributes)
 {
+    if (file->exported)
+        return exported_stat(file->exported, attributes);
     struct mark mark = {0};
     int rc = file->writer ? 0 : mark_read(file->fd, &mark);
     if (rc == 0)

@@ -168,4 +168,4 @@ static int list(struct cache_call *call, const char *path, GByteArray *entries)
     return rc;
 }
 
-const struct view tiers_view = {".tiers", target, stat_entry, list};
+const struct view tiers_view = {".tiers", target, stat_entry, list, NULL};

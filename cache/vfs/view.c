@@ -8,7 +8,7 @@
 #include "base/path.h"
 #include "base/scope.h"
 
-static const struct view *const views[] = {&tiers_view};
+static const struct view *const views[] = {&tiers_view, &weights_view};
 
 static const struct view *find(const char *path)
 {
@@ -38,6 +38,12 @@ const char *cache_view_target(const char *path)
 int view_stat(struct cache_call *call, const char *path, struct stat *attributes)
 {
     return find(path)->stat(call, below_name(path), attributes);
+}
+
+int view_open(struct cache_call *call, const char *path, struct exported **file)
+{
+    const struct view *view = find(path);
+    return view && view->open ? view->open(call, below_name(path), file) : 0;
 }
 
 /* In the form that getdents64() gives. */

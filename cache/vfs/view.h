@@ -14,15 +14,19 @@ struct view {
     int (*stat)(struct cache_call *call, const char *path, struct stat *attributes);
     /* Calls view_add_entry() for each entry, "." and ".." included. */
     int (*list)(struct cache_call *call, const char *path, GByteArray *entries);
+    /* NULL if a file is simply its target. */
+    int (*open)(struct cache_call *call, const char *path, struct exported **file);
 };
 
-extern const struct view tiers_view;
+extern const struct view tiers_view, weights_view;
 
 void view_add_entry(GByteArray *entries, const char *name, ino_t inode, mode_t mode);
 
 /* As in vfs.h, for paths of which cache_is_view() is true. */
 int view_stat(struct cache_call *call, const char *path, struct stat *attributes);
 int view_opendir(struct cache_call *call, const char *path);
+/* Leaves `*file` NULL for a path that stands for a file of the tree, in a view or not. */
+int view_open(struct cache_call *call, const char *path, struct exported **file);
 /* A descriptor like that, of a directory with these entries, or with none if NULL. */
 int view_open_entries(const GByteArray *entries);
 /* Makes `fd` stand for `listing`, which it takes, and which may be an errno. */

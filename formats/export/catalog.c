@@ -30,6 +30,7 @@ struct catalog *catalog_new(void)
     catalog->settings = g_ptr_array_new_with_free_func(g_free);
     catalog->folders = g_ptr_array_new_with_free_func(g_free);
     catalog->rivals = g_ptr_array_new_with_free_func(rival_free);
+    catalog->twins = g_ptr_array_new_with_free_func((GDestroyNotify)tensor_free);
     catalog->duplicates = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
     catalog->stem = "model";
     return catalog;
@@ -44,6 +45,7 @@ void catalog_free(struct catalog *catalog)
     g_ptr_array_unref(catalog->settings);
     g_ptr_array_unref(catalog->folders);
     g_ptr_array_unref(catalog->rivals);
+    g_ptr_array_unref(catalog->twins);
     g_hash_table_unref(catalog->duplicates);
     g_free(catalog->directory);
     g_free(catalog);
@@ -112,6 +114,7 @@ void tensor_free(struct tensor *tensor)
     g_clear_pointer(&tensor->pieces, g_ptr_array_unref);
     g_free(tensor->name);
     g_free(tensor->exported_name);
+    g_free(tensor->ragged);
     g_free(tensor);
 }
 

@@ -60,6 +60,9 @@ static inline bool fate_is_kept(enum fate fate)
 /* In a folder, since some loaders take every safetensors file beside the config for the model's. */
 #define EXTRA_FILE "extra/weights.safetensors"
 
+/* Where verl keeps the config and the tokenizer, and perhaps a copy of the model. */
+#define VERL_FOLDER "huggingface"
+
 struct tensor {
     char *name; /* the keys that lead to it, joined by dots */
     /* How much of `name` is the keys of the dictionaries around it. This tells {"model": {"w": _}}
@@ -67,6 +70,9 @@ struct tensor {
     size_t nesting;
     const struct dtype *dtype; /* NULL only with an obstacle */
     struct shape shape;
+    /* A packed type's `shape` counts groups of values, as in PyTorch. This is the shape in a
+     * safetensors file whose rows are not whole groups, and otherwise NULL. */
+    struct shape *ragged;
     GPtrArray *pieces;    /* none is empty */
     const char *obstacle; /* why it can't be exported, in words that follow its name; or NULL */
     bool is_opaque;       /* a pickled object that holds arrays, and so has an obstacle */
@@ -99,6 +105,9 @@ struct catalog {
     GPtrArray *settings; /* top-level keys of a torch.save that hold no tensor */
     GPtrArray *folders;  /* the paths from the checkpoint down to `directory`; none for a file */
     GPtrArray *rivals;
+    /* Further copies of some of `tensors`, under the same names: other ranks', or in DeepSpeed the
+     * model's own beside the optimizer's. */
+    GPtrArray *twins;
     GHashTable *duplicates; /* paths of files that only repeat the model */
     char *directory;        /* that holds the weights' files */
     const char *stem;       /* of the output's files: "model", unless its loader wants another */
@@ -108,6 +117,7 @@ struct catalog {
     bool is_pretrained;  /* the file is named as one that holds a model and nothing else */
     bool is_dcp;
     bool is_deepspeed;
+    bool lacks_frozen; /* any frozen parameters were left out of the save */
 };
 
 struct catalog *catalog_new(void);

@@ -95,6 +95,9 @@ static char *choose_directory(const struct catalog *catalog, const char *checkpo
 {
     if (has_config(catalog->directory))
         return g_strdup(catalog->directory);
+    g_autofree char *verls = g_build_filename(catalog->directory, VERL_FOLDER, NULL);
+    if (has_config(verls))
+        return g_steal_pointer(&verls);
     if (has_config(checkpoint))
         return g_strdup(checkpoint);
     g_autofree char *above = g_build_filename(checkpoint, "..", NULL);

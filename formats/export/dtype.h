@@ -9,7 +9,8 @@ struct dtype {
     const char *storage;     /* its storage class in torch.save, or NULL */
     const char *safetensors; /* NULL if that format has none */
     unsigned size;
-    bool converts; /* floating point, of 16 bits or more */
+    bool converts;   /* floating point, of 16 bits or more */
+    unsigned packed; /* for a type of under a byte, how many values `size` holds; otherwise 0 */
 };
 
 extern const struct dtype *const dtype_bf16, *const dtype_fp16;

@@ -7,7 +7,9 @@
  *   side_files.c        account for the other files
  *   tiling.c, plan.c    check that the weights are complete, and lay out the output
  *   writer.c, slab.c    fill a directory beside the output
- *   staging.c           rename that, or remove it after any failure */
+ *   staging.c           rename that, or remove it after any failure
+ *
+ * In place of the last two, serve.c and reader.c give ranges of the output to a mount. */
 #include "formats/export/export.h"
 
 #include "formats/export/staging.h"

@@ -55,6 +55,7 @@ struct export_result {
     json_t *files;  /* the size of each file in the output, by its path there */
     uint64_t bytes; /* of all those files */
     unsigned tensors;
+    unsigned ranks;          /* whose own files were read, or 0 */
     uint64_t weight_bytes;   /* of the model's tensors alone, as written */
     uint64_t left_out_bytes; /* of what is discarded or left over, where its size is known */
     json_t *account;         /* copied, extra, left_over and discarded, as in docs/export.md */

@@ -33,8 +33,6 @@ static const struct {
 } refusals[] = {
     {LAYOUT_ORBAX_MARKER "|_METADATA|manifest\\.ocdbt",
      "it is an Orbax checkpoint, whose arrays only TensorStore can read"},
-    {DEEPSPEED_FILE "|zero_to_fp32\\.py", "it is a DeepSpeed checkpoint, whose weights are in ZeRO "
-                                          "partitions; its zero_to_fp32.py merges them"},
     {"mp_rank_[\\d_]+", "it is a Megatron checkpoint with a file for each model-parallel rank, "
                         "which does not say how they join"},
     {"pytorch_model_fsdp(_\\d+)?_rank\\d+\\.bin",
@@ -125,7 +123,10 @@ static int check_deepspeed_file(const char *directory, const char *name, struct 
     bool is_whole = g_str_equal(name, "mp_rank_00_model_states.pt");
     FOR_EACH (char, other, names)
         is_whole &= g_str_equal(other, name) || !g_str_has_suffix(other, "model_states.pt");
-    return is_whole ? 0 : refuse_known(names, error);
+    return is_whole ? 0
+                    : error_set(error, EXPORT_UNSUPPORTED,
+                                "it is only a part of a ZeRO checkpoint; name the directory %s",
+                                directory);
 }
 
 static int read_file(struct catalog *catalog, const char *path, struct error *error)
@@ -169,6 +170,22 @@ static bool may_hold_weights(const char *directory, const char *name)
     return false;
 }
 
+/* Whether the candidates are the files in which each rank has its part of one model. */
+static bool are_ranks(const char *directory, const GPtrArray *candidates, const char **first)
+{
+    const char *found = NULL;
+    FOR_EACH (char, name, candidates) {
+        if (g_str_equal(name, VERL_FOLDER) || names_average(name))
+            continue;
+        found = found ?: name;
+        if (!torch_names_differ_in_rank(name, found))
+            return false;
+    }
+    g_autofree char *path = g_build_filename(directory, found, NULL);
+    *first = found;
+    return found && torch_has_dtensors(path);
+}
+
 /* The entry of a directory that is the model. */
 static int choose_entry(const char *directory, const GPtrArray *names, const char **chosen,
                         struct error *error)
@@ -195,7 +212,7 @@ static int choose_entry(const char *directory, const GPtrArray *names, const cha
     FOR_EACH (char, name, candidates)
         if (!names_average(name) && plain++ == 0)
             *chosen = name;
-    if (candidates->len == 1 || plain == 1)
+    if (candidates->len == 1 || plain == 1 || are_ranks(directory, candidates, chosen))
         return 0;
     g_autofree char *text = list_candidates(candidates);
     return error_set(error, EXPORT_AMBIGUOUS,
@@ -209,7 +226,7 @@ static void add_rivals(struct catalog *catalog, const char *directory, const GPt
 {
     bool is_adapter = chosen && g_str_has_prefix(chosen, "adapter_");
     FOR_EACH (char, name, names) {
-        bool is_usual = false;
+        bool is_usual = g_str_equal(name, VERL_FOLDER);
         for (size_t i = 0; i < G_N_ELEMENTS(usual_entries); i++)
             is_usual |= match_whole(usual_entries[i], name);
         if (!is_usual || name == chosen || g_str_has_prefix(name, "adapter_") != is_adapter)
@@ -243,6 +260,10 @@ static int read_path(struct catalog *catalog, const char *path, unsigned depth, 
         catalog->directory = g_strdup(path);
         add_rivals(catalog, path, names, NULL);
         return (is_dcp ? read_dcp : read_safetensors_ranks)(catalog, path, names, error);
+    }
+    if (find(names, DEEPSPEED_FILE) && !find(names, usual_entries[0])) {
+        catalog->directory = g_strdup(path);
+        return read_deepspeed(catalog, path, names, error);
     }
     const char *name = NULL;
     rc = choose_entry(path, names, &name, error);

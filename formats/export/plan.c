@@ -16,18 +16,27 @@
 #define MAX_HEADER 100000000
 #define ADAPTER_STEM "adapter_model"
 
-static void shard_free(void *pointer)
+static void output_file_free(void *pointer)
 {
-    struct shard *shard = pointer;
-    g_free(shard->name);
-    g_ptr_array_unref(shard->tensors);
-    g_string_free(shard->header, true);
-    g_free(shard);
+    struct output_file *file = pointer;
+    g_free(file->name);
+    g_ptr_array_unref(file->tensors);
+    g_string_free(file->head, true);
+    tensor_free(file->copy);
+    g_free(file);
+}
+
+static struct output_file *add_output_file(struct plan *plan)
+{
+    struct output_file *file = g_new(struct output_file, 1);
+    *file = (struct output_file){.tensors = g_ptr_array_new(), .head = g_string_new(NULL)};
+    g_ptr_array_add(plan->files, file);
+    return file;
 }
 
 void plan_clear(struct plan *plan)
 {
-    g_clear_pointer(&plan->shards, g_ptr_array_unref);
+    g_clear_pointer(&plan->files, g_ptr_array_unref);
     g_clear_pointer(&plan->companions, g_ptr_array_unref);
     g_clear_pointer(&plan->catalog, catalog_free);
     g_clear_pointer(&plan->key, g_free);
@@ -74,7 +83,7 @@ static int survey(struct plan *plan, const char *checkpoint, const struct export
 {
     if (options->dtype != EXPORT_KEEP)
         plan->dtype = options->dtype == EXPORT_BF16 ? dtype_bf16 : dtype_fp16;
-    plan->shards = g_ptr_array_new_with_free_func(shard_free);
+    plan->files = g_ptr_array_new_with_free_func(output_file_free);
     plan->companions = g_ptr_array_new_with_free_func(companion_free);
     g_autoptr(Catalog) catalog = catalog_new();
     int rc = read_checkpoint(catalog, checkpoint, error);
@@ -116,7 +125,7 @@ static const char *obstacle_of(const struct catalog *catalog, const struct tenso
         return "is one of FSDP's flat parameters, which have no shapes; save a full or sharded "
                "state dict";
     if (catalog->is_deepspeed && tensor->shape.rank == 1 && tensor->shape.sizes[0] == 0)
-        return "is only a placeholder for DeepSpeed ZeRO partitions; zero_to_fp32.py merges them";
+        return "is only a placeholder, and no ZeRO partition that was given has its values";
     return NULL;
 }
 
@@ -190,25 +199,36 @@ static int check_complete(const struct plan *plan, struct error *error)
 /* Appends shards for the tensors of one fate. */
 static void divide(struct plan *plan, enum fate fate, uint64_t limit)
 {
-    struct shard *shard = NULL;
+    struct output_file *shard = NULL;
     FOR_EACH (struct tensor, tensor, plan->catalog->tensors) {
         if (tensor->fate != fate)
             continue;
-        if (!shard ||
-            (shard->data_size > 0 && shard->data_size + plan_bytes(plan, tensor) > limit)) {
-            shard = g_new(struct shard, 1);
-            *shard = (struct shard){.tensors = g_ptr_array_new(), .header = g_string_new(NULL)};
-            g_ptr_array_add(plan->shards, shard);
-        }
+        if (!shard || (shard->data_size > 0 && shard->data_size + plan_bytes(plan, tensor) > limit))
+            shard = add_output_file(plan);
         g_ptr_array_add(shard->tensors, tensor);
         shard->data_size += plan_bytes(plan, tensor);
     }
 }
 
+static int alignment_of(const struct plan *plan, const struct tensor *tensor)
+{
+    return tensor->dtype->packed ? 1 : (int)plan_dtype(plan, tensor)->size;
+}
+
 static int wider_first(const void *left, const void *right, void *plan)
 {
-    return (int)plan_dtype(plan, *(struct tensor *const *)right)->size -
-           (int)plan_dtype(plan, *(struct tensor *const *)left)->size;
+    return alignment_of(plan, *(struct tensor *const *)right) -
+           alignment_of(plan, *(struct tensor *const *)left);
+}
+
+static struct shape shape_in_values(const struct tensor *tensor)
+{
+    struct shape shape = tensor->ragged ? *tensor->ragged : tensor->shape;
+    if (tensor->dtype->packed && !tensor->ragged) {
+        shape = shape.rank > 0 ? shape : (struct shape){1, {1}};
+        shape.sizes[shape.rank - 1] *= tensor->dtype->packed;
+    }
+    return shape;
 }
 
 static int append_text(const char *text, size_t length, void *string)
@@ -218,15 +238,16 @@ static int append_text(const char *text, size_t length, void *string)
 }
 
 /* The format allows no gaps, so only this order and the header's padding keep tensors aligned. */
-static void write_header(struct plan *plan, struct shard *shard)
+static void write_header(struct plan *plan, struct output_file *shard)
 {
     g_ptr_array_sort_with_data(shard->tensors, wider_first, plan);
     json_auto_t *entries = json_pack("{s{ss}}", "__metadata__", "format", "pt");
     json_int_t start = 0;
     FOR_EACH (struct tensor, tensor, shard->tensors) {
+        struct shape values = shape_in_values(tensor);
         json_t *shape = json_array();
-        for (unsigned i = 0; i < tensor->shape.rank; i++)
-            json_array_append_new(shape, json_integer((json_int_t)tensor->shape.sizes[i]));
+        for (unsigned i = 0; i < values.rank; i++)
+            json_array_append_new(shape, json_integer((json_int_t)values.sizes[i]));
         json_int_t end = start + (json_int_t)plan_bytes(plan, tensor);
         json_object_set_new(entries, name_in_output(tensor),
                             json_pack("{sssos[II]}", "dtype", plan_dtype(plan, tensor)->safetensors,
@@ -234,18 +255,18 @@ static void write_header(struct plan *plan, struct shard *shard)
         start = end;
     }
     uint64_t length = 0;
-    g_string_set_size(shard->header, sizeof length);
-    json_dump_callback(entries, append_text, shard->header, JSON_COMPACT);
-    while (shard->header->len % sizeof length)
-        g_string_append_c(shard->header, ' ');
-    length = shard->header->len - sizeof length;
-    memcpy(shard->header->str, &length, sizeof length);
+    g_string_set_size(shard->head, sizeof length);
+    json_dump_callback(entries, append_text, shard->head, JSON_COMPACT);
+    while (shard->head->len % sizeof length)
+        g_string_append_c(shard->head, ' ');
+    length = shard->head->len - sizeof length;
+    memcpy(shard->head->str, &length, sizeof length);
 }
 
 static void add_index(struct plan *plan)
 {
     json_t *files = json_object();
-    FOR_EACH (struct shard, shard, plan->shards) {
+    FOR_EACH (struct output_file, shard, plan->files) {
         FOR_EACH (struct tensor, tensor, shard->tensors)
             json_object_set_new(files, tensor->exported_name, json_string(shard->name));
     }
@@ -259,10 +280,22 @@ static void add_index(struct plan *plan)
         companion_new(name, NULL, g_string_free_to_bytes(g_string_append_c(text, '\n'))));
 }
 
-static void add_file(struct export_result *result, const char *name, uint64_t size)
+static int add_companion(struct plan *plan, const struct companion *companion, struct error *error)
 {
-    json_object_set_new(result->files, name, json_integer((json_int_t)size));
-    result->bytes += size;
+    struct output_file *file = add_output_file(plan);
+    uint64_t size = companion_size(companion);
+    file->name = g_strdup(companion->name);
+    if (companion->text)
+        g_string_append_len(file->head, g_bytes_get_data(companion->text, NULL), (gssize)size);
+    if (companion->text || size == 0)
+        return 0;
+    file->copy = tensor_new();
+    if (!tensor_describe(file->copy, dtype_named("uint8"), &(struct shape){1, {size}}))
+        return error_set(error, EXPORT_UNSUPPORTED, "%s is over 1 PiB", companion->name);
+    tensor_add_piece(file->copy, NULL, &size)->source = companion->source;
+    g_ptr_array_add(file->tensors, file->copy);
+    file->data_size = size;
+    return 0;
 }
 
 static int lay_out(struct plan *plan, uint64_t limit, struct error *error)
@@ -270,28 +303,38 @@ static int lay_out(struct plan *plan, uint64_t limit, struct error *error)
     const char *stem = plan->catalog->stem;
     /* PEFT reads no index. */
     divide(plan, FATE_EXPORTED, g_str_equal(stem, ADAPTER_STEM) ? UINT64_MAX : limit);
-    unsigned count = plan->shards->len;
+    unsigned count = plan->files->len;
     for (unsigned i = 0; i < count; i++)
-        ((struct shard *)plan->shards->pdata[i])->name =
+        ((struct output_file *)plan->files->pdata[i])->name =
             count == 1 ? g_strconcat(stem, ".safetensors", NULL)
                        : g_strdup_printf("%s-%05u-of-%05u.safetensors", stem, i + 1, count);
     if (count > 1)
         add_index(plan);
     divide(plan, FATE_COPIED, UINT64_MAX);
-    if (plan->shards->len > count)
-        ((struct shard *)plan->shards->pdata[count])->name = g_strdup(EXTRA_FILE);
+    if (plan->files->len > count)
+        ((struct output_file *)plan->files->pdata[count])->name = g_strdup(EXTRA_FILE);
 
     plan->result.files = json_object();
-    FOR_EACH (struct shard, shard, plan->shards) {
+    FOR_EACH (struct output_file, shard, plan->files) {
         write_header(plan, shard);
-        if (shard->header->len > MAX_HEADER)
+        if (shard->head->len > MAX_HEADER)
             return error_set(error, EXPORT_UNSUPPORTED,
                              "too many tensors would share a file; lower --max-shard-size");
-        add_file(&plan->result, shard->name, shard->header->len + shard->data_size);
     }
+    int rc = 0;
     FOR_EACH (struct companion, companion, plan->companions)
-        add_file(&plan->result, companion->name, companion_size(companion));
-    return 0;
+        rc = rc ?: add_companion(plan, companion, error);
+    FOR_EACH (struct output_file, file, plan->files) {
+        json_object_set_new(plan->result.files, file->name,
+                            json_integer((json_int_t)output_file_size(file)));
+        plan->result.bytes += output_file_size(file);
+    }
+    plan->result.ranks = plan->catalog->ranks;
+    return rc
+               ?: json_object_size(plan->result.files) == plan->files->len
+                  ? 0
+                  : error_set(error, EXPORT_UNSUPPORTED,
+                              "a file to be copied has a name that is not UTF-8");
 }
 
 static void give_notes(const struct plan *plan, const struct export_options *options)
@@ -307,6 +350,10 @@ static void give_notes(const struct plan *plan, const struct export_options *opt
         options->note(options->context, "found no config.json, which from_pretrained needs; "
                                         "--config names a directory that has it");
     account_give_notes(plan->result.account, options);
+    if (options->warn && plan->catalog->lacks_frozen)
+        options->warn(options->context,
+                      "it was saved with exclude_frozen_parameters, so any frozen "
+                      "weights must come from the base model");
     g_autofree char *misfit = config && options->warn ? fit_check(plan->catalog, config) : NULL;
     if (misfit)
         options->warn(options->context, misfit);
@@ -323,6 +370,9 @@ int plan_make(struct plan *plan, const char *checkpoint, const struct export_opt
         return error_set(error, EXPORT_DAMAGED, "it has the files of %u ranks, not of %u", ranks,
                          options->ranks);
     rc = check_tensors(plan, error);
+    /* DeepSpeed's twins are a whole model, so they are read only if it is about to be deleted. */
+    if (rc == 0 && (options->must_be_complete || !plan->catalog->is_deepspeed))
+        rc = twins_compare(plan->catalog, error);
     if (rc < 0)
         return rc;
     plan->result.account = account_make(plan->catalog);

@@ -3,19 +3,25 @@
 
 #include "formats/export/companions.h"
 
-/* One safetensors file of the output. */
-struct shard {
+/* One file of the output. A file that is copied is one tensor of bytes, which has no name. */
+struct output_file {
     char *name;
-    GPtrArray *tensors; /* the catalog's, in the order of their bytes */
-    GString *header;    /* all that comes before those */
+    GString *head;      /* all that comes before the tensors */
+    GPtrArray *tensors; /* borrowed, in the order of their bytes */
     uint64_t data_size;
+    struct tensor *copy; /* owned, or NULL */
 };
+
+static inline uint64_t output_file_size(const struct output_file *file)
+{
+    return file->head->len + file->data_size;
+}
 
 struct plan {
     struct catalog *catalog;
     char *key;                 /* under which the weights were found */
     const struct dtype *dtype; /* for floating-point tensors, or NULL to keep theirs */
-    GPtrArray *shards;         /* the model's, and then EXTRA_FILE if it is needed */
+    GPtrArray *files;          /* in the order of `result.files` */
     GPtrArray *companions;     /* the index too */
     struct export_result result;
 };

@@ -35,6 +35,21 @@ static void grow(struct catalog *catalog, struct tensor *tensor, const struct sh
         known->shape = whole;
 }
 
+/* Turns a shape of values into one of packed groups. */
+static bool count_groups(struct tensor *tensor, unsigned packed, struct shape *shape)
+{
+    uint64_t values = count_elements(shape->rank, shape->sizes);
+    if (values % packed != 0)
+        return false;
+    if (shape->sizes[shape->rank - 1] % packed == 0) {
+        shape->sizes[shape->rank - 1] /= packed;
+        return true;
+    }
+    tensor->ragged = g_memdup2(shape, sizeof *shape);
+    *shape = (struct shape){1, {values / packed}};
+    return true;
+}
+
 struct header {
     struct source *source;
     uint64_t data_start;
@@ -47,8 +62,10 @@ static int add_tensor(struct catalog *catalog, const struct header *header, cons
     g_autoptr(Tensor) tensor = tensor_new();
     tensor->name = g_strdup(name);
     struct shape shape = {0};
-    if (!tensor_describe(tensor, dtype_named(json_string_value(json_object_get(entry, "dtype"))),
-                         read_numbers(json_object_get(entry, "shape"), &shape) ? &shape : NULL))
+    const struct dtype *dtype = dtype_named(json_string_value(json_object_get(entry, "dtype")));
+    bool has_shape = read_numbers(json_object_get(entry, "shape"), &shape) &&
+                     (!dtype || !dtype->packed || count_groups(tensor, dtype->packed, &shape));
+    if (!tensor_describe(tensor, dtype, has_shape ? &shape : NULL))
         return catalog_add(catalog, g_steal_pointer(&tensor), error);
 
     struct shape range = {0};

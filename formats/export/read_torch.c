@@ -6,6 +6,7 @@
 
 #include "base/scope.h"
 #include "formats/export/readers.h"
+#include "formats/export/torch_file.h"
 #include "formats/export/zip_index.h"
 
 #define MAX_NESTING 64
@@ -13,18 +14,11 @@
 /* A pickle can share a value so that it is reached any number of ways. */
 #define MAX_VISITS (2 * (uint64_t)PICKLE_LARGE_VALUES)
 
-struct saved {
-    struct source *source;
-    GHashTable *entries;
-    struct pickle *pickle;
-};
-
-static void saved_clear(struct saved *saved)
+void torch_file_clear(struct torch_file *file)
 {
-    g_clear_pointer(&saved->entries, g_hash_table_unref);
-    g_clear_pointer(&saved->pickle, pickle_free);
+    g_clear_pointer(&file->entries, g_hash_table_unref);
+    g_clear_pointer(&file->pickle, pickle_free);
 }
-#define auto_saved __attribute__((cleanup(saved_clear)))
 
 bool torch_shape(const struct pickle_value *value, struct shape *shape)
 {
@@ -85,7 +79,7 @@ static int check_start(const struct source *source, uint64_t start, uint64_t len
                          : "not in the format of torch.save");
 }
 
-static int check_byte_order(const struct saved *saved, struct error *error)
+static int check_byte_order(const struct torch_file *saved, struct error *error)
 {
     const struct zip_entry *entry = g_hash_table_lookup(saved->entries, "byteorder");
     if (entry && entry->size != strlen("little"))
@@ -94,7 +88,8 @@ static int check_byte_order(const struct saved *saved, struct error *error)
     return 0;
 }
 
-static int saved_open(struct saved *saved, uint64_t start, uint64_t length, struct error *error)
+static int saved_open(struct torch_file *saved, uint64_t start, uint64_t length,
+                      struct error *error)
 {
     const struct source *source = saved->source;
     int rc = check_start(source, start, length, error);
@@ -133,7 +128,7 @@ static bool fits(const struct shape *shape, const struct shape *strides, uint64_
 
 /* The arguments are (storage, offset, sizes, strides, requires_grad, hooks, [dtype,] [flags]), and
  * the storage's id is ("storage", type, key, device, elements). */
-static int describe_view(const struct saved *saved, const struct pickle_value *arguments,
+static int describe_view(const struct torch_file *saved, const struct pickle_value *arguments,
                          bool has_dtype, struct tensor *tensor, struct error *error)
 {
     const struct pickle_value *storage = pickle_item(arguments, 0);
@@ -183,7 +178,7 @@ static const char *obstacle_of(const char *function)
         {"_rebuild_sparse", "is a sparse tensor"},
         {"_rebuild_qtensor", "is a quantized tensor"},
         {"_rebuild_meta", "is on the meta device, and has no data"},
-        {"_rebuild_", "is a tensor subclass, such as one rank's part of a DTensor"},
+        {"_rebuild_", "is a tensor subclass"},
         {"ShardedTensor", "is one rank's part of a ShardedTensor"},
         {"_reconstruct", "is a NumPy array"},
     };
@@ -194,7 +189,7 @@ static const char *obstacle_of(const char *function)
 }
 
 /* Returns 1 if the call makes a tensor, even one with an obstacle, and 0 if not. */
-static int describe(const struct saved *saved, const struct pickle_value *callable,
+static int describe(const struct torch_file *saved, const struct pickle_value *callable,
                     const struct pickle_value *arguments, struct tensor *tensor,
                     struct error *error)
 {
@@ -226,9 +221,18 @@ static int describe(const struct saved *saved, const struct pickle_value *callab
     return 0;
 }
 
+int torch_describe(const struct torch_file *file, const struct pickle_value *value,
+                   struct tensor *tensor, struct error *error)
+{
+    return value && value->kind == PICKLE_OBJECT
+               ? describe(file, value->object.callable, value->object.arguments, tensor, error)
+               : 0;
+}
+
 struct walk {
+    const struct torch_hook *hook;
     struct catalog *catalog;
-    const struct saved *saved;
+    const struct torch_file *saved;
     GString *name;
     const struct pickle_value *ancestors[MAX_NESTING];
     unsigned depth;
@@ -289,9 +293,9 @@ static int add_object(struct walk *walk, const struct pickle_value *object, size
     tensor->name = g_strdup(walk->depth ? walk->name->str : "tensor");
     tensor->nesting = nesting;
     bool is_call = object->kind == PICKLE_OBJECT;
-    int rc = is_call ? describe(walk->saved, object->object.callable, object->object.arguments,
-                                tensor, error)
-                     : 0;
+    const struct torch_hook *hook = walk->hook;
+    int rc = (hook ? hook->visit(hook->context, walk->saved, object, tensor, error) : 0)
+                 ?: torch_describe(walk->saved, object, tensor, error);
     if (rc == 0 && is_call && is_module(object)) {
         g_free(tensor->name);
         tensor->name = g_strconcat(walk->name->str, walk->depth ? ".*" : "*", NULL);
@@ -302,11 +306,11 @@ static int add_object(struct walk *walk, const struct pickle_value *object, size
     tensor->is_opaque = rc == 0 && hides_data(walk, object);
     if (tensor->is_opaque)
         tensor->obstacle = OPAQUE_OBSTACLE;
-    else if (rc <= 0) {
+    else if (rc <= 0 || rc == TORCH_SKIP) {
         tensor_free(tensor);
         return rc;
     }
-    if (g_hash_table_contains(walk->catalog->by_name, tensor->name))
+    if (!(hook && hook->adds_pieces) && g_hash_table_contains(walk->catalog->by_name, tensor->name))
         tensor->obstacle = "is the name of two tensors";
     int added = catalog_add(walk->catalog, tensor, error);
     return added < 0 ? added : rc;
@@ -334,7 +338,8 @@ static int visit_children(struct walk *walk, const struct pickle_value *parent, 
         torch_append_key(walk->name, parent->pairs ? children->pdata[i] : &index);
         unsigned known = walk->catalog->tensors->len;
         rc = visit(walk, children->pdata[i + step - 1], nesting, error);
-        if (walk->depth == 1 && parent->pairs && walk->catalog->tensors->len == known)
+        if (walk->depth == 1 && parent->pairs && !(walk->hook && walk->hook->adds_pieces) &&
+            walk->catalog->tensors->len == known)
             add_setting(walk);
         g_string_truncate(walk->name, nesting);
     }
@@ -359,33 +364,29 @@ static int visit(struct walk *walk, const struct pickle_value *value, size_t nes
     return visit_children(walk, value, error);
 }
 
-int read_torch_file(struct catalog *catalog, const char *path, struct error *error)
+int torch_file_open(struct torch_file *file, struct error *error)
 {
-    auto_saved struct saved saved = {.source = catalog_source(catalog, path)};
-    int rc = source_open(saved.source, error);
-    if (rc == 0)
-        rc = saved_open(&saved, 0, saved.source->size, error);
-    if (rc < 0)
-        return rc;
-    const struct pickle_value *root = pickle_root(saved.pickle);
-    catalog->is_deepspeed |= pickle_lookup(root, "ds_version") != NULL;
+    return source_open(file->source, error) ?: saved_open(file, 0, file->source->size, error);
+}
+
+int torch_walk(struct catalog *catalog, const struct torch_file *file,
+               const struct torch_hook *hook, struct error *error)
+{
     g_autoptr(GString) name = g_string_new(NULL);
-    struct walk walk = {.catalog = catalog, .saved = &saved, .name = name};
-    return visit(&walk, root, 0, error);
+    struct walk walk = {.hook = hook, .catalog = catalog, .saved = file, .name = name};
+    return visit(&walk, pickle_root(file->pickle), 0, error);
 }
 
 /* Leaves it PIECE_IN_ENTRY. */
 static int look_into_zip(const struct tensor *tensor, struct piece *piece, struct error *error)
 {
-    auto_saved struct saved saved = {.source = piece->source};
+    auto_torch_file struct torch_file saved = {.source = piece->source};
     int rc = saved_open(&saved, piece->start, piece->span, error);
     if (rc < 0)
         return rc;
-    const struct pickle_value *root = pickle_root(saved.pickle);
     g_autoptr(Tensor) stored = tensor_new();
     stored->name = g_strdup(tensor->name);
-    if (root->kind == PICKLE_OBJECT)
-        rc = describe(&saved, root->object.callable, root->object.arguments, stored, error);
+    rc = torch_describe(&saved, pickle_root(saved.pickle), stored, error);
     if (rc < 0)
         return rc;
     if (stored->obstacle)
@@ -408,8 +409,10 @@ int torch_find_piece(const struct tensor *tensor, struct piece *piece, struct er
     int rc = piece->place == PIECE_IN_ZIP ? look_into_zip(tensor, piece, error) : 0;
     if (rc < 0 || piece->place == PIECE_FOUND)
         return rc;
-    rc = zip_index_find_data(piece->source, piece->start, &piece->start, error);
-    piece->start += piece->span;
+    uint64_t data = 0;
+    if ((rc = zip_index_find_data(piece->source, piece->start, &data, error)) < 0)
+        return rc;
+    piece->start = data + piece->span;
     piece->place = PIECE_FOUND;
-    return rc;
+    return 0;
 }

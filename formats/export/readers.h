@@ -9,6 +9,7 @@ int read_checkpoint(struct catalog *catalog, const char *path, struct error *err
 
 /* One of the next two, by its extension. */
 int read_weights_file(struct catalog *catalog, const char *path, struct error *error);
+/* If it holds DTensors, the other ranks' files beside it are read too. */
 int read_torch_file(struct catalog *catalog, const char *path, struct error *error);
 int read_safetensors_file(struct catalog *catalog, const char *path, struct error *error);
 /* One .metadata, whose shards lie in `directory`. */
@@ -18,6 +19,8 @@ int read_dcp_metadata(struct catalog *catalog, const char *directory, const char
 /* `names` are the sorted entries of `directory`. */
 int read_dcp(struct catalog *catalog, const char *directory, const GPtrArray *names,
              struct error *error);
+int read_deepspeed(struct catalog *catalog, const char *directory, const GPtrArray *names,
+                   struct error *error);
 int read_safetensors_ranks(struct catalog *catalog, const char *directory, const GPtrArray *names,
                            struct error *error);
 
@@ -29,6 +32,11 @@ int read_safetensors_ranks(struct catalog *catalog, const char *directory, const
 #define DCP_SHARD_NAME "__(\\d{1,7})_\\d+\\.distcp"
 #define DCP_METADATA_NAME "(?:__(\\d{1,7}))?\\.metadata"
 #define RANK_SAFETENSORS_NAME "shard-(\\d{1,7})-model-(\\d{1,7})-of-(\\d{1,7})\\.safetensors"
+
+/* Whether two files are named as those of two ranks. */
+bool torch_names_differ_in_rank(const char *left, const char *right);
+/* False also if it cannot be read. */
+bool torch_has_dtensors(const char *path);
 
 /* Makes a piece PIECE_FOUND. Its source must be open. Thread-safe. */
 int torch_find_piece(const struct tensor *tensor, struct piece *piece, struct error *error);

@@ -125,3 +125,30 @@ int rivals_compare(struct catalog *catalog, bool has_config, bool read_values, s
     }
     return 0;
 }
+
+int twins_compare(struct catalog *catalog, struct error *error)
+{
+    __attribute__((cleanup(comparison_clear))) struct comparison comparison = {
+        .by_exported_name = g_hash_table_new(NULL, NULL), .read_values = true};
+    FOR_EACH (struct tensor, twin, catalog->twins) {
+        struct tensor *own = g_hash_table_lookup(catalog->by_name, twin->name);
+        bool matters = own && fate_is_kept(own->fate) && !own->obstacle;
+        int rc = matters ? are_equal(&comparison, own, twin, error) : 1;
+        if (rc < 0)
+            return rc;
+        if (rc > 0)
+            continue;
+        if (!catalog->is_deepspeed && own->fate == FATE_EXPORTED && own->shape.rank > 1)
+            return error_set(error, EXPORT_UNSUPPORTED,
+                             "each rank has its own %s, as with expert parallelism, which export "
+                             "does not undo",
+                             own->name);
+        struct side_file other = {g_strdup(own->name), own->role, FATE_LEFT_OVER,
+                                  catalog->is_deepspeed
+                                      ? "differs between the model and the optimizer's copy"
+                                      : "differs between ranks, and only rank 0's is taken",
+                                  tensor_bytes(twin)};
+        g_ptr_array_add(catalog->side_files, g_memdup2(&other, sizeof other));
+    }
+    return 0;
+}

@@ -8,3 +8,8 @@
  * the values too. EXPORT_AMBIGUOUS names both if they disagree. The files of a rival that adds
  * nothing are put in `catalog->duplicates`. */
 int rivals_compare(struct catalog *catalog, bool has_config, bool read_values, struct error *error);
+
+/* Reads the twins of the tensors that are kept. One that differs is left over. A matrix that
+ * differs between ranks gives EXPORT_UNSUPPORTED, since it is no statistic but that rank's own
+ * weight. */
+int twins_compare(struct catalog *catalog, struct error *error);

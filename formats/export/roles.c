@@ -10,8 +10,10 @@
 
 #define TOP_LEVEL "."
 #define MODEL_KEY "model|module|(model_)?state_?dict|model_state"
-/* What torch.compile, activation checkpointing and FSDP put into the names of what they wrap. */
-#define WRAPPER "(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\\."
+/* What torch.compile, activation checkpointing, Lightning and FSDP put into the names of what they
+ * wrap. */
+#define WRAPPER \
+    "(?<![^.])(_orig_mod|_forward_module|_checkpoint_wrapped_module|_fsdp_wrapped_module)\\."
 /* What a wrapper keeps beside its model for training alone, such as the weights of classes. */
 #define TRAINING_PART "([^.]*_)?(loss(es)?|criterion|metrics?)(_[^.]*)?(\\..*)?|class_weights?"
 #define LISTED_LENGTH 600
@@ -31,7 +33,8 @@ enum tensor_role role_of_key(const char *key)
          TENSOR_OPTIMIZER},
         {"(.*[-_])?(sched|schedulers?)([-_\\d].*)?", TENSOR_SCHEDULER},
         {"(.*[-_])?(rng|random_states?)([-_\\d].*)?", TENSOR_RNG},
-        {"(.*_)?(scaler|data_?loader|sampler)([-_\\d].*)?|callbacks|loops|metrics|hyper_parameters|"
+        {"(.*_)?(scaler|data_?loader|sampler|extra_state(?=[-_]))([-_\\d].*)?|callbacks|loops|"
+         "metrics|hyper_parameters|"
          "train(er|ing)?_(state|args)|custom_checkpoint_\\d+",
          TENSOR_OTHER},
     };

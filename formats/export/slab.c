@@ -6,15 +6,12 @@
 #include "base/file.h"
 #include "base/number.h"
 #include "base/scope.h"
+#include "formats/export/box.h"
 
 /* Reading over a gap of this many bytes costs about as much as another system call. */
 #define MAX_GAP 8192
 /* A run shorter than this is not worth system calls of its own. */
 #define MIN_RUN ((size_t)64 << 10)
-
-struct box {
-    uint64_t offsets[TENSOR_MAX_RANK], sizes[TENSOR_MAX_RANK];
-};
 
 /* The elements that a piece and a slab have in common. Strides are in elements. */
 struct transfer {
@@ -236,14 +233,66 @@ static int read_slab(const struct tensor *tensor, const struct box *slab, const 
     allocate(buffers);
     struct transfer transfer;
     FOR_EACH (struct piece, piece, tensor->pieces) {
-        int rc = intersect(piece, slab, tensor->dtype->size, &transfer)
-                     ? gather(&transfer, buffers, error)
-                     : 0;
+        if (!intersect(piece, slab, tensor->dtype->size, &transfer))
+            continue;
+        int rc = gather(&transfer, buffers, error);
+        if (rc == 0 && buffers->checks)
+            rc = source_check_unchanged(piece->source, buffers->afresh, error);
         if (rc < 0)
             return rc;
     }
     dtype_convert(tensor->dtype, dtype, buffers->slab,
                   count_elements(tensor->shape.rank, slab->sizes));
+    return 0;
+}
+
+/* A mount fetches whole blocks, so it is enough to read the two ends of each piece's range. */
+static int touch_slab(const struct tensor *tensor, const struct box *slab, struct error *error)
+{
+    struct transfer transfer;
+    int rc = 0;
+    FOR_EACH (struct piece, piece, tensor->pieces) {
+        if (rc < 0 || !intersect(piece, slab, tensor->dtype->size, &transfer))
+            continue;
+        uint64_t last = transfer.from;
+        for (unsigned i = 0; i < transfer.rank; i++)
+            last += (transfer.axes[i].size - 1) * transfer.axes[i].from * transfer.element;
+        char byte;
+        rc = source_read(piece->source, &byte, 1, transfer.from, error)
+                 ?: source_read(piece->source, &byte, 1, last, error);
+    }
+    return rc;
+}
+
+int slab_read(const struct tensor *tensor, const struct dtype *dtype, uint64_t offset,
+              uint64_t length, char *out, struct slab_buffers *buffers, struct error *error)
+{
+    uint64_t end = offset + length;
+    for (uint64_t at = offset; at < end;) {
+        uint64_t first = at / dtype->size;
+        uint64_t wanted =
+            MIN(divide_up(end, dtype->size) - first, SLAB_BYTES / tensor->dtype->size);
+        struct box slab;
+        uint64_t stop = (first + box_of_range(&tensor->shape, first, wanted, &slab)) * dtype->size;
+        uint64_t skipped = at - first * dtype->size;
+        if (out)
+            allocate(buffers);
+        /* Bytes that need no conversion or trimming go straight to their place. */
+        bool direct = dtype == tensor->dtype && skipped == 0 && stop <= end;
+        struct slab_buffers own = {.slab = !out     ? NULL
+                                           : direct ? out + (at - offset)
+                                                    : buffers->slab,
+                                   .scratch = out ? buffers->scratch : NULL,
+                                   .checks = true,
+                                   .afresh = out && buffers->afresh};
+        int rc =
+            out ? read_slab(tensor, &slab, dtype, &own, error) : touch_slab(tensor, &slab, error);
+        if (rc < 0)
+            return rc;
+        if (out && !direct)
+            memcpy(out + (at - offset), own.slab + skipped, MIN(stop, end) - at);
+        at = stop;
+    }
     return 0;
 }
 

@@ -12,6 +12,8 @@ struct slab_buffers {
     char *slab;
     char *scratch;
     bool no_copy_range; /* the kernel has refused that for these filesystems */
+    /* Whether each read is followed by source_check_unchanged(), and how. */
+    bool checks, afresh;
 };
 
 void slab_buffers_clear(struct slab_buffers *buffers);
@@ -29,6 +31,11 @@ uint64_t slab_count(const struct tensor *tensor);
 /* Writes one, and says how many bytes that was. Different slabs may be written at once. */
 int slab_write(const struct placement *placement, uint64_t index, struct slab_buffers *buffers,
                uint64_t *bytes, struct error *error);
+/* Gives a range of the tensor's bytes, as they are once converted to `dtype`. Its pieces are as for
+ * a placement. With no `out`, it needs no buffers, and only has a mount fetch the range.
+ * -EBUSY if a source has been written since it was opened. */
+int slab_read(const struct tensor *tensor, const struct dtype *dtype, uint64_t offset,
+              uint64_t length, char *out, struct slab_buffers *buffers, struct error *error);
 /* 1 if two tensors of one shape are equal once both are converted to `dtype`, and 0 if not. Their
  * pieces are as for a placement. */
 int slab_compare(const struct tensor *left, const struct tensor *right, const struct dtype *dtype,

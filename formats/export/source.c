@@ -58,6 +58,18 @@ int source_open(struct source *source, struct error *error)
     return 0;
 }
 
+int source_reopen(struct source *source, struct error *error)
+{
+    struct source again = {.path = source->path, .fd = -1};
+    int rc = source_open(&again, error);
+    auto_close int fd = again.fd;
+    if (rc == 0 && (again.size != source->size || again.mtime != source->mtime))
+        rc = error_set(error, -ESTALE, "%s has changed", source->path);
+    if (rc == 0 && source->fd < 0)
+        source->fd = steal_fd(&fd);
+    return rc;
+}
+
 /* A mount can report a fetch that lacks room only as EIO. */
 static bool is_on_full_disk(const struct source *source)
 {
@@ -92,13 +104,14 @@ int source_read_whole(struct source *source, size_t limit, GBytes **bytes, struc
     return source_read(source, data, source->size, 0, error);
 }
 
-int source_check_unchanged(const struct source *source, struct error *error)
+int source_check_unchanged(const struct source *source, bool afresh, struct error *error)
 {
-    struct stat status;
-    if (fstat(source->fd, &status) < 0)
+    struct statx status;
+    if (statx(source->fd, "", AT_EMPTY_PATH | (afresh ? AT_STATX_FORCE_SYNC : 0),
+              STATX_SIZE | STATX_MTIME, &status) < 0)
         return error_system(error, -errno, "cannot check %s", source->path);
-    if ((uint64_t)status.st_size == source->size &&
-        clock_from_timespec(status.st_mtim) == source->mtime)
+    struct timespec mtime = {status.stx_mtime.tv_sec, status.stx_mtime.tv_nsec};
+    if (status.stx_size == source->size && clock_from_timespec(mtime) == source->mtime)
         return 0;
     return error_set(error, -EBUSY, "%s was written during the export; wait for the save to end",
                      source->path);

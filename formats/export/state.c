@@ -24,8 +24,8 @@
  */
 #define LR_SCHEDULE "(.*\\.)?(lr_)?sched(ulers?)?(\\..*)?"
 #define COUNTER "(.*_)?(steps?|epochs?|iter|iteration|loss|acc\\d?|accuracy|score|metric|lr)"
-#define TRAINER_FILE                                              \
-    "training_args\\.bin|trainer_state\\.json|zero_to_fp32\\.py|" \
+#define TRAINER_FILE                                                      \
+    "training_args\\.bin|trainer_state\\.json|zero_to_(fp32|torch)\\.py|" \
     ".*\\.(log|wandb)|events\\.out\\.tfevents\\..*"
 #define STATE_EXTENSION "(?:\\.(?:pt|pth|bin|pkl|ckpt|safetensors)(?:\\.tar)?)?"
 

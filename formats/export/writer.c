@@ -20,7 +20,6 @@ struct writer {
     const struct export_options *options;
     GArray *fds;        /* of the output's files and folders */
     GArray *placements; /* struct placement */
-    GPtrArray *copies;  /* a tensor of bytes for each file that is copied */
     uint64_t total;     /* bytes of all placements */
 
     pthread_mutex_t lock; /* for the rest, and for calls of options->progress */
@@ -34,7 +33,6 @@ static void writer_clear(struct writer *writer)
 {
     g_array_unref(writer->fds);
     g_array_unref(writer->placements);
-    g_ptr_array_unref(writer->copies);
 }
 
 static void place(struct writer *writer, const struct tensor *tensor, int fd, uint64_t start)
@@ -77,42 +75,19 @@ static int create(struct writer *writer, int directory_fd, const char *name, uin
     return fd;
 }
 
-static int begin_shard(struct writer *writer, int directory_fd, const struct shard *shard,
-                       struct error *error)
+static int begin_file(struct writer *writer, int directory_fd, const struct output_file *file,
+                      struct error *error)
 {
-    int fd =
-        create(writer, directory_fd, shard->name, shard->header->len + shard->data_size, error);
+    int fd = create(writer, directory_fd, file->name, output_file_size(file), error);
     if (fd < 0)
         return fd;
-    uint64_t start = shard->header->len;
-    FOR_EACH (struct tensor, tensor, shard->tensors) {
+    uint64_t start = file->head->len;
+    FOR_EACH (struct tensor, tensor, file->tensors) {
         place(writer, tensor, fd, start);
         start += plan_bytes(writer->plan, tensor);
     }
-    int rc = file_write_exactly(fd, shard->header->str, shard->header->len, 0);
-    return rc < 0 ? error_system(error, rc, "cannot write %s", shard->name) : 0;
-}
-
-static int begin_companion(struct writer *writer, int directory_fd,
-                           const struct companion *companion, struct error *error)
-{
-    uint64_t size = companion_size(companion);
-    int fd = create(writer, directory_fd, companion->name, size, error);
-    if (fd < 0)
-        return fd;
-    if (companion->text) {
-        int rc = file_write_exactly(fd, g_bytes_get_data(companion->text, NULL), size, 0);
-        return rc < 0 ? error_system(error, rc, "cannot write %s", companion->name) : 0;
-    }
-    struct tensor *copy = tensor_new();
-    g_ptr_array_add(writer->copies, copy);
-    if (!tensor_describe(copy, dtype_named("uint8"), &(struct shape){1, {size}}))
-        return error_set(error, EXPORT_UNSUPPORTED, "%s is over 1 PiB", companion->name);
-    struct piece *whole = tensor_add_piece(copy, NULL, &size);
-    if (whole)
-        whole->source = companion->source;
-    place(writer, copy, fd, 0);
-    return 0;
+    int rc = file_write_exactly(fd, file->head->str, file->head->len, 0);
+    return rc < 0 ? error_system(error, rc, "cannot write %s", file->name) : 0;
 }
 
 /* One pass over the parts of every tensor. */
@@ -189,7 +164,7 @@ static int find_piece(const struct placement *placement, uint64_t part,
 static int conclude(struct writer *writer, struct error *error)
 {
     FOR_EACH_VALUE (struct source, source, writer->plan->catalog->sources) {
-        int rc = source->fd < 0 ? 0 : source_check_unchanged(source, error);
+        int rc = source->fd < 0 ? 0 : source_check_unchanged(source, true, error);
         if (rc < 0)
             return rc;
     }
@@ -209,15 +184,12 @@ int writer_run(const struct plan *plan, int directory_fd, const struct export_op
         .options = options,
         .fds = g_array_new(false, false, sizeof(int)),
         .placements = g_array_new(false, false, sizeof(struct placement)),
-        .copies = g_ptr_array_new_with_free_func((GDestroyNotify)tensor_free),
         .lock = PTHREAD_MUTEX_INITIALIZER,
     };
     g_array_set_clear_func(writer.fds, (GDestroyNotify)scope_close);
     int rc = 0;
-    for (unsigned i = 0; rc == 0 && i < plan->shards->len; i++)
-        rc = begin_shard(&writer, directory_fd, plan->shards->pdata[i], error);
-    for (unsigned i = 0; rc == 0 && i < plan->companions->len; i++)
-        rc = begin_companion(&writer, directory_fd, plan->companions->pdata[i], error);
+    FOR_EACH (struct output_file, file, plan->files)
+        rc = rc ?: begin_file(&writer, directory_fd, file, error);
     if (rc == 0)
         rc = run_pass((struct pass){&writer, count_pieces, find_piece}, error);
     if (rc == 0)

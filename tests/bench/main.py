@@ -21,6 +21,7 @@ import scale
 import tools
 import transfer
 import unprivileged
+import weights
 from harness.node import ckptfs
 from harness.system import isolate_environment, scratch_directory
 from method import GIB, Bench, Report
@@ -40,6 +41,8 @@ ROWS = {
         scale.large,
         scale.many,
         export.export,
+        weights.zero,
+        weights.view,
         nodes.peers,
         replicas.replicas,
         replicas.fleet,

@@ -20,7 +20,7 @@ def worker(rank: int, options: argparse.Namespace) -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     models.seed(options.mode)
-    model = models.perceptron(128)
+    model = models.perceptron(options.width)
     zero = {"stage": options.stage, "reduce_bucket_size": BUCKET, "allgather_bucket_size": BUCKET}
     engine, *_ = deepspeed.initialize(
         model=model,
@@ -43,7 +43,7 @@ def worker(rank: int, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    ranks.main(__doc__, worker, stage=2, steps=6)
+    ranks.main(__doc__, worker, stage=2, steps=6, width=128)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,18 @@
 """Exports seeded random checkpoints, and compares each tensor with what PyTorch loads.
 
-DCP's own writers save them, given the plans that any number of ranks would have made.
+DCP's own writers save them, given the plans that any number of ranks would have made. DIR is the
+top of a mount, whose .weights/ must show the same bytes as the export.
 """
 
 import argparse
+import contextlib
 import itertools
 import math
+import os
 import random
 import shutil
 import subprocess
+import tempfile
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -29,6 +33,8 @@ Box = tuple[slice, ...]
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype.itemsize == 1:
+        return tensor.view(torch.uint8).flatten()
     return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).view(-1).view(torch.uint8)
 
 
@@ -51,6 +57,26 @@ def check(ckptfs: str, source: Path, loaded: Mapping[str, torch.Tensor], *flags:
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), name
         assert torch.equal(bits(got), bits(wanted)), name
     shutil.rmtree(output)
+
+
+def check_view(ckptfs: str, dice: random.Random, mount: Path, source: Path, dtype: str) -> None:
+    view = mount / ".weights" / dtype / source.relative_to(mount)
+    with tempfile.TemporaryDirectory() as output:
+        command = [ckptfs, "export", str(source), output, "--dtype", dtype]
+        subprocess.run(command, check=True, capture_output=True)
+        files = read_tree(Path(output))
+    for name, data in files.items():
+        # O_DSYNC makes each read reach the daemon as it is.
+        descriptor = os.open(view / name, os.O_RDONLY | os.O_DSYNC)
+        for _ in range(20):
+            start, length = dice.randrange(len(data)), dice.randrange(1, 1 << dice.randint(1, 22))
+            assert os.pread(descriptor, length, start) == data[start : start + length], name
+        os.close(descriptor)
+    assert read_tree(view) == files
+
+
+def read_tree(top: Path) -> dict[Path, bytes]:
+    return {path.relative_to(top): path.read_bytes() for path in top.rglob("*") if path.is_file()}
 
 
 def random_tensor(dice: random.Random) -> torch.Tensor:
@@ -187,6 +213,20 @@ def check_rounding(ckptfs: str, path: Path) -> None:
     path.unlink()
 
 
+def check_every_type(ckptfs: str, path: Path) -> None:
+    """All that the safetensors package can write, from both kinds of file."""
+    state = {}
+    for dtype in {value for value in vars(torch).values() if isinstance(value, torch.dtype)}:
+        with contextlib.suppress(KeyError, ValueError, RuntimeError, safetensors.SafetensorError):
+            tensor = torch.randint(2, (3, 16), dtype=torch.uint8).view(dtype)
+            safetensors.torch.save({"w": tensor})
+            state[str(dtype).removeprefix("torch.")] = tensor
+    assert "float4_e2m1fn_x2" in state
+    for suffix, save in (".pt", torch.save), (".safetensors", safetensors.torch.save_file):
+        save(state, path.with_suffix(suffix))
+        check(ckptfs, path.with_suffix(suffix), state, "bf16")
+
+
 def check_zip64(ckptfs: str, path: Path) -> None:
     """A storage of over 4 GiB, and one that lies beyond it."""
     huge = torch.zeros((1 << 32) + 100, dtype=torch.uint8)
@@ -207,6 +247,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     check_rounding(options.ckptfs, options.dir / "rounding.pt")
+    check_every_type(options.ckptfs, options.dir / "types")
     if options.zip64:
         check_zip64(options.ckptfs, options.dir / "huge.pt")
     for seed in range(options.seeds):
@@ -214,11 +255,12 @@ def main() -> None:
         dice = random.Random(seed)
         torch.manual_seed(seed)
         state = {f"layer{i}.weight": random_tensor(dice) for i in range(dice.randint(1, 8))}
-        path = options.dir / str(seed) / "checkpoint"
+        path = options.dir / f"run{seed}" / ("step-1" if seed % len(SAVERS) else "step-1.pt")
         path.parent.mkdir()
         loaded = SAVERS[seed % len(SAVERS)](dice, path, state)
         limit = dice.choice(["1G", "1K"])
         check(options.ckptfs, path, loaded, dice.choice(list(TARGETS)), "--max-shard-size", limit)
+        check_view(options.ckptfs, dice, options.dir, path, dice.choice(list(TARGETS)))
         shutil.rmtree(path.parent)
 
 

@@ -32,15 +32,19 @@ def logits(model: Any) -> Any:
         return model.eval()(TOKENS).logits
 
 
+def compare(folder: Path, expected: torch.Tensor, name: str) -> None:
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    assert torch.equal(logits(model), expected), name
+    print("same logits:", name)
+
+
 def export(ckptfs: str, checkpoint: Path, expected: torch.Tensor, *flags: object) -> Path:
     output = checkpoint.with_name(f"{checkpoint.name}-exported")
     subprocess.run([ckptfs, "export", checkpoint, output, *map(str, flags)], check=True)
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        output, output_loading_info=True
-    )
-    assert not any(report.values()), report
-    assert torch.equal(logits(model), expected), checkpoint
-    print("same logits:", checkpoint.name)
+    compare(output, expected, checkpoint.name)
     return output
 
 
@@ -153,9 +157,12 @@ def main() -> None:
     parser.add_argument("ckptfs")
     parser.add_argument("dir", type=Path)
     parser.add_argument("--pretrained", type=Path)
+    parser.add_argument("--load", type=Path, help="only compare this with the logits in DIR")
     options = parser.parse_args()
     models.seed("save")
-    if options.pretrained:
+    if options.load:
+        compare(options.load, torch.load(options.dir / "logits"), options.load.name)
+    elif options.pretrained:
         check_pretrained(options.ckptfs, options.dir, options.pretrained)
     else:
         check_every_way(options.ckptfs, options.dir)

@@ -289,7 +289,9 @@ INDEX = "model.safetensors.index.json"
     [
         ({"_CHECKPOINT_METADATA": b"{}"}, "Orbax"),
         ({"zero_pp_rank_0_mp_rank_00_model_states.pt": torch_save(MODEL)}, "ZeRO partitions"),
-        ({"global_step5/mp_rank_00_model_states.pt": b"", "zero_to_fp32.py": b""}, "ZeRO"),
+        ({"global_step5/mp_rank_01_model_states.pt": b""}, "parallelism"),
+        ({"global_step5/layer_01-model_00-model_states.pt": b""}, "parallelism"),
+        ({"mp_rank_00_model_states.pt": torch_save({"mp_world_size": 2})}, "parallelism"),
         ({"mp_rank_00/model_optim_rng.pt": b""}, "Megatron"),
         ({"optimizer.pt": torch_save(ADAM), "config.json": CONFIG}, "no file of model weights"),
         ({"step-1/model.pt": b"", "step-2/model.pt": b""}, "name one of: step-1, step-2"),

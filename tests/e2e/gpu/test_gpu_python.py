@@ -239,3 +239,11 @@ def test_a_missing_library_says_how_to_find_it(monkeypatch, tmp_path):
     monkeypatch.setenv("CKPTFS_GPU_LIBRARY_DIR", str(tmp_path))
     with pytest.raises(ImportError, match="CKPTFS_GPU_LIBRARY_DIR"):
         _library._load.__wrapped__()
+
+
+def test_the_weights_view_loads(mount, torch, device):
+    state = {"w": torch.randn(1000, 1000), "b": torch.arange(3)}
+    torch.save({"model": state}, mount / "step-1.pt")
+    loaded = ckptfs_gpu.load_file(mount / ".weights/bf16/step-1.pt/model.safetensors", device)
+    assert torch.equal(loaded["w"].cpu(), state["w"].bfloat16())
+    assert torch.equal(loaded["b"].cpu(), state["b"])

@@ -85,6 +85,7 @@ class Pickler:
         storage = ("storage", kind, str(len(self.storages) - 1), "cpu", base.size)
         offset = (view.ctypes.data - base.ctypes.data) // view.itemsize
         strides = tuple(stride // view.itemsize for stride in view.strides)
+        arguments: tuple[Any, ...]
         arguments = (Raw((storage, pickle.BINPERSID)), offset, view.shape, strides, False, {})
         return Call(Name("torch._utils", "_rebuild_tensor_v2"), arguments)
 

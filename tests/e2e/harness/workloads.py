@@ -12,6 +12,8 @@ from harness.node import Node
 from harness.system import BINARY, REPOSITORY
 
 WORKLOADS = REPOSITORY / "tests" / "workloads"
+# Frameworks that are installed apart, for PYTHONPATH.
+EXTRAS = os.environ.get("CKPTFS_EXTRAS_PATH", "")
 
 
 def require(*modules: str) -> None:

@@ -1,6 +1,5 @@
 """Real frameworks on two peers, each rank with its own node's mount at one common path."""
 
-import os
 import re
 import threading
 
@@ -9,11 +8,10 @@ import pytest
 from harness.jobs import join, peers_of, replicate, settle
 from harness.s3_proxy import Proxy, s3_error
 from harness.system import eventually
-from harness.workloads import require, run_workload
+from harness.workloads import EXTRAS, require, run_workload
 
 pytestmark = [pytest.mark.framework, pytest.mark.root, pytest.mark.s3, pytest.mark.timeout(400)]
 
-EXTRAS = os.environ.get("CKPTFS_EXTRAS_PATH", "")
 LONG = [pytest.mark.long, pytest.mark.only_long]
 
 

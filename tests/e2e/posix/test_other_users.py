@@ -347,3 +347,15 @@ def test_an_old_directory_keeps_its_owners_through_adopt_and_finish(node, archiv
     node.do("finish", "", "--recursive")
     check("weights/final/model.safetensors")
     assert as_user(ALICE, "rm", "-r", node / "open/weights").returncode == 0
+
+
+def test_the_weights_view_follows_the_checkpoints_modes(shared):
+    def read(uid, run):
+        return as_user(uid, "cat", shared / ".weights/keep" / run / WEIGHTS)
+
+    assert read(ALICE, "alice/run-of-alice").returncode == 0
+    assert "Permission denied" in read(BOB, "alice/run-of-alice").stderr
+    assert read(ALICE, "bob/run-of-bob").returncode == 0
+    (shared / "bob/run-of-bob" / WEIGHTS).chmod(0o600)
+    assert read(BOB, "bob/run-of-bob").returncode == 0
+    assert "Permission denied" in read(ALICE, "bob/run-of-bob").stderr
