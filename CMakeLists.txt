@@ -73,6 +73,7 @@ ckptfs_layer(cache FOLDERS cache cache/* USES job peer formats PkgConfig::LMDB)
 ckptfs_layer(fs FOLDERS fs fs/control
   USES cache PkgConfig::FUSE PkgConfig::CRYPTO PkgConfig::MICROHTTPD)
 ckptfs_layer(cli FOLDERS cli USES fs cost export gc PkgConfig::INIH ${CMAKE_DL_LIBS})
+target_sources(cli PRIVATE gpu/lib/storage.c)
 
 add_executable(ckptfs cli/main.c)
 target_link_libraries(ckptfs PRIVATE cli)

@@ -11,6 +11,7 @@
 #include "cli/doctor.h"
 #include "cli/output.h"
 #include "cli/self.h"
+#include "gpu/lib/storage.h"
 
 /* Three checkpoints of a 7B model, and the reserve for the next. */
 #define AMPLE_SPACE (UINT64_C(357) << 30)
@@ -112,24 +113,54 @@ static void check_cache(json_t *findings, const char *cache)
     check_disk(findings, cache, &disk);
 }
 
-static void check_gpudirect(json_t *findings)
+/* cufile.json has comments, so it is not JSON. */
+static bool cufile_uses_p2pdma(void)
+{
+    const char *setting = g_getenv("CUFILE_USE_PCIP2PDMA");
+    g_autofree char *text = NULL;
+    if (setting)
+        return g_ascii_strcasecmp(setting, "true") == 0;
+    return g_file_get_contents(g_getenv("CUFILE_ENV_PATH_JSON") ?: "/etc/cufile.json", &text, NULL,
+                               NULL) &&
+           g_regex_match_simple("^[^/\\n]*\"use_pci_p2pdma\"\\s*:\\s*true", text,
+                                G_REGEX_MULTILINE | G_REGEX_RAW, 0);
+}
+
+static void lack_gpudirect(json_t *findings, const char *why, const char *remedy)
+{
+    g_autofree char *advice =
+        g_strconcat("loads go through pinned memory; for GPUDirect Storage, ", remedy, NULL);
+    doctor_find(findings, "gpudirect", FINDING_WARNING, advice, "%s", why);
+}
+
+static void check_gpudirect(json_t *findings, const char *cache)
 {
     if (access("/dev/nvidiactl", F_OK) < 0) {
         doctor_find(findings, "gpudirect", FINDING_SKIPPED, NULL, "there is no NVIDIA GPU");
         return;
     }
     void *library = dlopen("libcufile.so.0", RTLD_LAZY | RTLD_LOCAL);
-    const char *lacking = !library                              ? "libcufile"
-                          : access("/dev/nvidia-fs0", F_OK) < 0 ? "the nvidia-fs module"
-                                                                : NULL;
-    if (lacking)
-        doctor_find(findings, "gpudirect", FINDING_WARNING,
-                    "loads go through pinned memory; for GPUDirect Storage, install nvidia-gds",
-                    "%s is missing", lacking);
+    bool has_device = access("/dev/nvidia-fs0", F_OK) == 0;
+    g_autofree char *existing = nearest_existing(cache);
+    auto_close int fd = open(existing, O_PATH | O_CLOEXEC);
+    const char *obstacle = storage_of(fd).obstacle;
+    g_autofree char *unreachable = g_strconcat("DMA cannot reach the cache: ", obstacle, NULL);
+    if (!library)
+        lack_gpudirect(findings, "libcufile is missing", "install nvidia-gds");
+    else if (!has_device && access("/proc/driver/nvidia-fs", F_OK) == 0)
+        lack_gpudirect(findings, "nvidia-fs is loaded, but /dev/nvidia-fs0 is missing",
+                       "give the container /dev/nvidia-fs* and /run/udev");
+    else if (!has_device && !cufile_uses_p2pdma())
+        lack_gpudirect(findings, "nvidia-fs is not loaded, and cuFile's P2PDMA is off",
+                       "load the nvidia-fs module, or set use_pci_p2pdma in /etc/cufile.json");
+    else if (obstacle)
+        lack_gpudirect(findings, unreachable,
+                       "put the cache on NVMe, with XFS or with ext4 mounted -o data=ordered");
     else
-        doctor_find(
-            findings, "gpudirect", FINDING_OK, NULL,
-            "libcufile and nvidia-fs are there; `gdscheck -p` tells which disks they reach");
+        doctor_find(findings, "gpudirect", FINDING_OK, NULL, "%s; `gpu/check` tries it",
+                    has_device
+                        ? "libcufile and nvidia-fs are there, and the cache's disk suits them"
+                        : "cuFile's P2PDMA is on, and loads must ask for the method cufile");
     if (library)
         dlclose(library);
 }
@@ -137,5 +168,5 @@ static void check_gpudirect(json_t *findings)
 void doctor_check_machine(json_t *findings, const char *cache)
 {
     check_cache(findings, cache);
-    check_gpudirect(findings);
+    check_gpudirect(findings, cache);
 }

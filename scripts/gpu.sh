@@ -1,13 +1,9 @@
 #!/usr/bin/env bash
-# Runs the GPU loader's benchmark or its Python tests, to which the other arguments go.
+# Builds ckptfs, and runs gpu/check or the GPU loader's Python tests, to which the other arguments go.
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 
-case "${1:-}" in
-bench) command=(gpu/bench.py) ;;
-test) command=(-m pytest tests/e2e/gpu/test_gpu_python.py) ;;
-*) die "usage: ./run gpu bench|test [ARGUMENTS]" ;;
-esac
+[[ ${1:-} == bench || ${1:-} == test ]] || die "usage: ./run gpu bench|test [ARGUMENTS]"
 
 need_fuse
 configure "$BUILD_DIR" -DBUILD_TESTING=ON
@@ -20,5 +16,5 @@ if [[ -z $python ]]; then
     use_environment pip gpu
     python=$TOOLS/python
 fi
-CKPTFS_GPU_LIBRARY_DIR=$BUILD_DIR PYTHONPATH=gpu/python:tests/e2e \
-    exec "$python" "${command[@]}" "${@:2}"
+[[ $1 == test ]] || PYTHON=$python exec sh gpu/check --ckptfs "$BUILD_DIR/ckptfs" "${@:2}"
+CKPTFS_GPU_LIBRARY_DIR=$BUILD_DIR exec "$python" -m pytest tests/e2e/gpu/test_gpu_python.py "${@:2}"

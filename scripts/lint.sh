@@ -47,7 +47,7 @@ configure "$BUILD_DIR" -DBUILD_TESTING=ON -DCKPTFS_CHECKS=ON
 check "order of includes" order_of_includes
 check clang-format find "${C_DIRECTORIES[@]}" -name '*.[ch]' \
     -exec clang-format --dry-run --Werror {} +
-check shellcheck shellcheck --external-sources run .ci/run scripts/*.sh \
+check shellcheck shellcheck --external-sources run .ci/run gpu/check scripts/*.sh \
     packaging/*.{sh,bash} packaging/slurm/*.sh packaging/debian/*
 check "ruff check" "$TOOLS/ruff" check --quiet
 check "ruff format" "$TOOLS/ruff" format --quiet --diff

@@ -14,7 +14,8 @@ extern "C" {
 #endif
 #pragma GCC visibility push(default)
 
-/* Changes, with the library's soname, whenever a struct or a call below does. */
+/* Changes, with the library's soname, whenever a struct or a call below does. A new call does not
+ * change it. */
 #define CKPTFS_GPU_ABI 1
 /* The value that the library was built with. */
 int ckptfs_gpu_abi(void);
@@ -24,14 +25,16 @@ int ckptfs_gpu_abi(void);
 
 /* The method to try first. If it fails, the read falls back to the methods listed after it. */
 enum ckptfs_gpu_method {
-    /* BUFFERED for bytes in the page cache; otherwise CUFILE if it can use DMA, or else DIRECT. */
+    /* BUFFERED for rows with gaps, and for bytes in the page cache; otherwise CUFILE if it can use
+     * DMA, or else DIRECT. */
     CKPTFS_GPU_AUTO,
     CKPTFS_GPU_CUFILE,   /* even in its compatibility mode */
     CKPTFS_GPU_DIRECT,   /* O_DIRECT into pinned buffers */
     CKPTFS_GPU_BUFFERED, /* through the page cache into pinned buffers */
 };
 
-/* Zero stands for the default. The ring has two buffers for each thread, allocated on first use. */
+/* Zero stands for the default. The ring has two buffers for each thread, in one allocation that is
+ * made on first use. */
 struct ckptfs_gpu_options {
     int device; /* a CUDA device's number, or CKPTFS_GPU_HOST */
     enum ckptfs_gpu_method method;
@@ -47,6 +50,17 @@ struct ckptfs_gpu_range {
     void *destination;
 };
 
+/* `count` ranges of `length` bytes, which begin `stride` bytes apart in the file and lie end to end
+ * in memory. A slice of a tensor along any dimension has this form. */
+struct ckptfs_gpu_rows {
+    int fd;
+    uint64_t offset;
+    uint64_t length;
+    void *destination;
+    uint64_t count;
+    uint64_t stride; /* at least `length`, if `count` is over 1 */
+};
+
 struct ckptfs_gpu_error {
     char message[512];
 };
@@ -58,11 +72,17 @@ struct ckptfs_gpu_report {
     uint64_t buffered_bytes;
     uint64_t files;
     uint64_t borrowed_files; /* in a ckptfs mount, and read from their backing files */
-    int cufile_may_dma;      /* cuFile was used, and lists storage that it can reach by DMA */
+    int cufile_may_dma;      /* cuFile was used, and says that it can reach those files by DMA */
     /* The first reason why cuFile was not used, and why a file was not read from its backing file.
      * Each is empty if that never happened. */
     struct ckptfs_gpu_error why_not_cufile;
     struct ckptfs_gpu_error why_not_borrowed;
+};
+
+/* More about a read. */
+struct ckptfs_gpu_details {
+    uint64_t read_bytes; /* what the kernel and cuFile delivered, with padding and gaps */
+    struct ckptfs_gpu_error why_not_direct; /* the first reason why a read was buffered, or empty */
 };
 
 struct ckptfs_gpu_loader;
@@ -80,6 +100,14 @@ int ckptfs_gpu_open(const struct ckptfs_gpu_options *options, struct ckptfs_gpu_
 int ckptfs_gpu_read(struct ckptfs_gpu_loader *loader, const struct ckptfs_gpu_range *ranges,
                     size_t count, void *stream, const int *cancel, struct ckptfs_gpu_report *report,
                     struct ckptfs_gpu_error *error);
+
+/* The same for rows. cuFile is not used for those with gaps between them. */
+int ckptfs_gpu_read_rows(struct ckptfs_gpu_loader *loader, const struct ckptfs_gpu_rows *rows,
+                         size_t count, void *stream, const int *cancel,
+                         struct ckptfs_gpu_report *report, struct ckptfs_gpu_error *error);
+
+/* Those of the loader's last read. They are the loader's, and the next read replaces them. */
+const struct ckptfs_gpu_details *ckptfs_gpu_details(const struct ckptfs_gpu_loader *loader);
 
 /* Frees the ring, for which CUDA may wait until the device is idle. Accepts NULL. */
 void ckptfs_gpu_close(struct ckptfs_gpu_loader *loader);

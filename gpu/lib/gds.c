@@ -10,6 +10,12 @@ static int check(CUfileError_t result, const char *call, struct ckptfs_gpu_error
     return fail(error, -EIO, "%s gave error %d; see cufile.log", call, result.err);
 }
 
+static int find_calls(void *library, void *context, struct ckptfs_gpu_error *error)
+{
+    struct gds *calls = context;
+    return (library CUFILE_CALLS(AND_FIND_CALL)) ? 0 : -ENODEV;
+}
+
 int gds_open(struct gds *calls, bool need_dma, struct ckptfs_gpu_error *error)
 {
     /* Check for the device first, because starting cuFile takes time and leaves a log in the
@@ -23,8 +29,7 @@ int gds_open(struct gds *calls, bool need_dma, struct ckptfs_gpu_error *error)
     if (!has_device && need_dma)
         return fail(error, -ENODEV, "the nvidia-fs driver is not loaded");
     static const char *const names[] = {"libcufile.so.0", NULL};
-    void *library = library_load("CKPTFS_GPU_CUFILE", names, error);
-    if (!(library CUFILE_CALLS(AND_FIND_CALL)))
+    if (library_load("CKPTFS_GPU_CUFILE", names, find_calls, calls, error) < 0)
         return -ENODEV;
 
     CUfileError_t opened = calls->cuFileDriverOpen();
@@ -35,9 +40,7 @@ int gds_open(struct gds *calls, bool need_dma, struct ckptfs_gpu_error *error)
     CUfileDrvProps_t properties[8] = {0};
     int rc =
         check(calls->cuFileDriverGetProperties(properties), "cuFileDriverGetProperties", error);
-    calls->may_dma = properties->nvfs.dstatusflags != 0;
-    if (rc == 0 && need_dma && !calls->may_dma)
-        return fail(error, -ENODEV, "cuFile is in compatibility mode; see `gdscheck -p`");
+    calls->reaches = properties->nvfs.dstatusflags;
     return rc;
 }
 

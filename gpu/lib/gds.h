@@ -8,12 +8,12 @@
 
 struct gds {
     CUFILE_CALLS(CALL_POINTER)
-    bool may_dma;
+    unsigned reaches; /* the kinds of storage, as in storage.h */
 };
 
-/* With `need_dma`, fails if cuFile could only copy through host memory, since that is no better
- * than the other methods. cuFile's driver is never closed, because other code in the process may be
- * using it. */
+/* With `need_dma`, fails unless the nvidia-fs driver is there, since copies through host memory are
+ * no better than the other methods. cuFile's driver is never closed, because other code in the
+ * process may be using it. */
 int gds_open(struct gds *calls, bool need_dma, struct ckptfs_gpu_error *error);
 /* `fd` has O_DIRECT. */
 int gds_register_file(const struct gds *calls, int fd, CUfileHandle_t *handle,

@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 
 #include "ring.h"
+#include "slab.h"
 #include "slot.h"
 #include "source.h"
 
@@ -38,7 +39,10 @@ int ckptfs_gpu_open(const struct ckptfs_gpu_options *options, struct ckptfs_gpu_
                     struct ckptfs_gpu_error *error)
 {
     *loader = NULL;
-    struct ckptfs_gpu_loader made = {.options = *options};
+    struct ckptfs_gpu_loader made = {.options = *options,
+                                     .host.lock = PTHREAD_MUTEX_INITIALIZER,
+                                     .device.lock = PTHREAD_MUTEX_INITIALIZER,
+                                     .gds_lock = PTHREAD_MUTEX_INITIALIZER};
     int rc = check_options(options, error);
     if (rc == 0 && loader_has_gpu(&made))
         rc = cudart_open(&made.cuda, options->device, error);
@@ -58,14 +62,23 @@ int ckptfs_gpu_open(const struct ckptfs_gpu_options *options, struct ckptfs_gpu_
     return 0;
 }
 
+static enum cudaStreamCaptureMode set_capture_mode(const struct ckptfs_gpu_loader *loader,
+                                                   enum cudaStreamCaptureMode mode)
+{
+    return loader_has_gpu(loader) ? cudart_set_capture_mode(&loader->cuda, mode) : mode;
+}
+
 void ckptfs_gpu_close(struct ckptfs_gpu_loader *loader)
 {
     if (!loader)
         return;
     if (loader_has_gpu(loader))
         (void)cudart_select(&loader->cuda, loader->options.device, NULL);
+    enum cudaStreamCaptureMode mode = set_capture_mode(loader, cudaStreamCaptureModeRelaxed);
     for (size_t i = 0; i < loader->slot_count; i++)
         slot_clear(loader, &loader->slots[i]);
+    slabs_free(loader);
+    set_capture_mode(loader, mode);
     free(loader->slots);
     free(loader);
 }
@@ -84,47 +97,85 @@ static int measure_file(int fd, uint64_t *size, struct ckptfs_gpu_error *error)
     return S_ISREG(attributes.st_mode) ? 0 : fail_on(error, -EINVAL, fd, "not a regular file");
 }
 
-static int check_ranges(const struct ckptfs_gpu_range *ranges, size_t count,
-                        struct ckptfs_gpu_error *error)
+/* From the first byte to the last. UINT64_MAX if that overflows. */
+static uint64_t span_of(const struct ckptfs_gpu_rows *rows)
+{
+    uint64_t span = 0;
+    return rows->count > 0 && (__builtin_mul_overflow(rows->count - 1, rows->stride, &span) ||
+                               __builtin_add_overflow(span, rows->length, &span))
+               ? UINT64_MAX
+               : span;
+}
+
+static int check_rows(const struct ckptfs_gpu_rows *all, size_t count,
+                      struct ckptfs_gpu_error *error)
 {
     uint64_t size = 0;
     for (size_t i = 0; i < count; i++) {
-        const struct ckptfs_gpu_range *range = &ranges[i];
-        int rc = i > 0 && range->fd == range[-1].fd ? 0 : measure_file(range->fd, &size, error);
+        const struct ckptfs_gpu_rows *rows = &all[i];
+        int rc = i > 0 && rows->fd == rows[-1].fd ? 0 : measure_file(rows->fd, &size, error);
         if (rc < 0)
             return rc;
-        if (range->offset > size || range->length > size - range->offset)
-            return fail_on(error, -ENODATA, range->fd, "it has %ju bytes, too few for %ju at %ju",
-                           (uintmax_t)size, (uintmax_t)range->length, (uintmax_t)range->offset);
-        if (range->length > 0 && !range->destination)
+        if (rows->count > 1 && rows->stride < rows->length)
+            return fail(error, -EINVAL, "range %zu has a stride below its length", i);
+        if (rows->offset > size || span_of(rows) > size - rows->offset)
+            return fail_on(error, -ENODATA, rows->fd, "it has %ju bytes, too few for %ju at %ju",
+                           (uintmax_t)size, (uintmax_t)span_of(rows), (uintmax_t)rows->offset);
+        if (rows->length > 0 && rows->count > 0 && !rows->destination)
             return fail(error, -EINVAL, "range %zu has no destination", i);
     }
     return 0;
+}
+
+int ckptfs_gpu_read_rows(struct ckptfs_gpu_loader *loader, const struct ckptfs_gpu_rows *rows,
+                         size_t count, void *stream, const int *cancel,
+                         struct ckptfs_gpu_report *report, struct ckptfs_gpu_error *error)
+{
+    struct job job = {.loader = loader,
+                      .stream = stream,
+                      .cancel = cancel,
+                      .report_lock = PTHREAD_MUTEX_INITIALIZER};
+    loader->details = (struct ckptfs_gpu_details){0};
+    int rc = check_rows(rows, count, error);
+    if (rc == 0 && loader_has_gpu(loader))
+        rc = cudart_select(&loader->cuda, loader->options.device, error);
+    if (rc == 0 && (plan_make(&job.plan, rows, count, loader->options.buffer_bytes) < 0 ||
+                    sources_make(&job) < 0))
+        rc = fail(error, -ENOMEM, "out of memory for a plan of %zu ranges", count);
+    if (rc == 0) {
+        enum cudaStreamCaptureMode mode = set_capture_mode(loader, cudaStreamCaptureModeRelaxed);
+        rc = ring_run(&job, error);
+        set_capture_mode(loader, mode);
+    }
+
+    /* Any other reason says more. */
+    if (job.cufile_was_starting && !*job.report.why_not_cufile.message)
+        fail(&job.report.why_not_cufile, 0, "cuFile was still starting");
+    job.report.files = job.plan.file_count;
+    job.report.cufile_may_dma = job.report.cufile_bytes > 0 && !job.cufile_lacked_dma;
+    if (report)
+        *report = job.report;
+    sources_free(&job);
+    plan_clear(&job.plan);
+    return rc;
 }
 
 int ckptfs_gpu_read(struct ckptfs_gpu_loader *loader, const struct ckptfs_gpu_range *ranges,
                     size_t count, void *stream, const int *cancel, struct ckptfs_gpu_report *report,
                     struct ckptfs_gpu_error *error)
 {
-    struct job job = {.loader = loader,
-                      .stream = stream,
-                      .cancel = cancel,
-                      .files_lock = PTHREAD_MUTEX_INITIALIZER,
-                      .report_lock = PTHREAD_MUTEX_INITIALIZER};
-    int rc = check_ranges(ranges, count, error);
-    if (rc == 0 && loader_has_gpu(loader))
-        rc = cudart_select(&loader->cuda, loader->options.device, error);
-    if (rc == 0 && (plan_make(&job.plan, ranges, count, loader->options.buffer_bytes) < 0 ||
-                    sources_make(&job) < 0))
-        rc = fail(error, -ENOMEM, "out of memory for a plan of %zu ranges", count);
-    if (rc == 0)
-        rc = ring_run(&job, error);
-
-    job.report.files = job.plan.file_count;
-    job.report.cufile_may_dma = job.report.cufile_bytes > 0 && loader->gds.may_dma;
-    if (report)
-        *report = job.report;
-    sources_free(&job);
-    plan_clear(&job.plan);
+    struct ckptfs_gpu_rows *rows = calloc(MAX(count, 1), sizeof *rows);
+    if (!rows)
+        return fail(error, -ENOMEM, "out of memory for a plan of %zu ranges", count);
+    for (size_t i = 0; i < count; i++)
+        rows[i] = (struct ckptfs_gpu_rows){
+            ranges[i].fd, ranges[i].offset, ranges[i].length, ranges[i].destination, 1, 0};
+    int rc = ckptfs_gpu_read_rows(loader, rows, count, stream, cancel, report, error);
+    free(rows);
     return rc;
+}
+
+const struct ckptfs_gpu_details *ckptfs_gpu_details(const struct ckptfs_gpu_loader *loader)
+{
+    return &loader->details;
 }

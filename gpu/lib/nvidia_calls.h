@@ -7,6 +7,7 @@
     X(cudaError_t, cudaDriverGetVersion, int *)                                        \
     X(cudaError_t, cudaGetDeviceCount, int *)                                          \
     X(cudaError_t, cudaSetDevice, int)                                                 \
+    X(cudaError_t, cudaThreadExchangeStreamCaptureMode, enum cudaStreamCaptureMode *)  \
     X(cudaError_t, cudaGetLastError, void)                                             \
     X(const char *, cudaGetErrorString, cudaError_t)                                   \
     X(cudaError_t, cudaHostAlloc, void **, size_t, unsigned)                           \

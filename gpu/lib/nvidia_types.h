@@ -16,6 +16,10 @@ enum cudaMemcpyKind {
     cudaMemcpyDeviceToDevice = 3,
 };
 
+enum cudaStreamCaptureMode {
+    cudaStreamCaptureModeRelaxed = 2,
+};
+
 enum {
     cudaHostAllocDefault = 0,
     cudaEventDisableTiming = 2,
@@ -28,6 +32,19 @@ enum {
     CU_FILE_SUCCESS = 0,
     CU_FILE_DRIVER_ALREADY_OPEN = 5026,
     CU_FILE_HANDLE_TYPE_OPAQUE_FD = 1,
+};
+
+/* The bits of `dstatusflags`. */
+enum {
+    CU_FILE_LUSTRE_SUPPORTED = 0,
+    CU_FILE_WEKAFS_SUPPORTED = 1,
+    CU_FILE_NFS_SUPPORTED = 2,
+    CU_FILE_GPFS_SUPPORTED = 3,
+    CU_FILE_NVME_SUPPORTED = 4,
+    CU_FILE_NVMEOF_SUPPORTED = 5,
+    CU_FILE_SCSI_SUPPORTED = 6,
+    CU_FILE_BEEGFS_SUPPORTED = 9,
+    CU_FILE_NVME_P2P_SUPPORTED = 11,
 };
 
 typedef void *CUfileHandle_t;

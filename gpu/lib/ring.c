@@ -5,6 +5,9 @@
 #include "slot.h"
 #include "source.h"
 
+/* A reader has a buffer on its stack, which a low `ulimit -s` would not hold. */
+#define STACK_BYTES ((size_t)8 << 20)
+
 struct queue {
     struct slot *head;
     struct slot *tail;
@@ -14,12 +17,12 @@ struct ring {
     struct job *job;
     struct queue copying; /* the calling thread's */
 
-    pthread_mutex_t lock; /* guards the rest */
-    pthread_cond_t slot_freed;
+    pthread_mutex_t lock;      /* guards the rest */
+    pthread_cond_t slot_freed; /* or a file opened */
     pthread_cond_t slot_filled;
     struct slot *free; /* a stack, so that few buffers are allocated if copies keep up */
     struct queue filled;
-    size_t next_piece;
+    size_t first_file; /* those before it have no pieces left */
     size_t readers;
     int failure;
     struct ckptfs_gpu_error *error;
@@ -40,7 +43,7 @@ static struct slot *pop(struct slot **head)
     return slot;
 }
 
-/* This and the next two functions are called with `ring->lock` held. */
+/* This and the next three functions are called with `ring->lock` held. */
 static void release(struct ring *ring, struct slot *slot)
 {
     slot->next = ring->free;
@@ -55,15 +58,40 @@ static void stop(struct ring *ring, int code, const char *message)
     pthread_cond_broadcast(&ring->slot_freed);
 }
 
-/* A free slot with the next piece, or NULL when there is no more to do. */
-static struct slot *claim(struct ring *ring)
+/* The first that has pieces left, and that no other reader is still opening; or NULL. */
+static struct source *next_source(struct ring *ring)
 {
     const struct job *job = ring->job;
-    while (ring->failure == 0 && ring->next_piece < job->plan.piece_count) {
+    for (size_t i = ring->first_file; i < job->plan.file_count; i++) {
+        struct source *source = &job->sources[i];
+        if (source->next_piece == source->end_piece)
+            ring->first_file += i == ring->first_file;
+        else if (source->state != SOURCE_OPENING)
+            return source;
+    }
+    return NULL;
+}
+
+/* A free slot with a piece whose file is open, or NULL when there is no more to do. It drops the
+ * lock while it opens a file, which can take as long as a daemon takes to answer. */
+static struct slot *claim(struct ring *ring)
+{
+    struct job *job = ring->job;
+    while (ring->failure == 0) {
+        struct source *source = next_source(ring);
+        if (ring->first_file == job->plan.file_count)
+            break;
         if (job->cancel && __atomic_load_n(job->cancel, __ATOMIC_RELAXED)) {
             stop(ring, -ECANCELED, "the read was cancelled");
-        } else if (ring->free) {
-            ring->free->piece = &job->plan.pieces[ring->next_piece++];
+        } else if (source && source->state == SOURCE_CLOSED) {
+            source->state = SOURCE_OPENING;
+            pthread_mutex_unlock(&ring->lock);
+            source_open(job, source);
+            pthread_mutex_lock(&ring->lock);
+            source->state = SOURCE_OPEN;
+            pthread_cond_broadcast(&ring->slot_freed);
+        } else if (source && ring->free) {
+            ring->free->piece = &job->plan.pieces[source->next_piece++];
             return pop(&ring->free);
         } else {
             pthread_cond_wait(&ring->slot_freed, &ring->lock);
@@ -80,6 +108,8 @@ static void *fill(void *context)
     bool to_gpu = loader_has_gpu(loader);
     struct ckptfs_gpu_error error;
     int rc = to_gpu ? cudart_select(&loader->cuda, loader->options.device, &error) : 0;
+    if (to_gpu)
+        cudart_set_capture_mode(&loader->cuda, cudaStreamCaptureModeRelaxed);
     pthread_mutex_lock(&ring->lock);
     for (struct slot *slot; rc == 0 && (slot = claim(ring));) {
         pthread_mutex_unlock(&ring->lock);
@@ -142,8 +172,12 @@ int ring_run(struct job *job, struct ckptfs_gpu_error *error)
     pthread_mutex_lock(&ring.lock);
     for (size_t i = loader->slot_count; i-- > 0;)
         release(&ring, &loader->slots[i]);
-    while (started < wanted && pthread_create(&threads[started], NULL, fill, &ring) == 0)
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    while (started < wanted && pthread_create(&threads[started], &attributes, fill, &ring) == 0)
         started++;
+    pthread_attr_destroy(&attributes);
     if (started == 0 && wanted > 0)
         stop(&ring, -EAGAIN, "cannot start a thread");
     ring.readers = started;

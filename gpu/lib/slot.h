@@ -1,13 +1,7 @@
-/* The buffers of one place in the ring, and the copies out of them. */
+/* The copies out of one place in the ring. */
 #pragma once
 
 #include "loader.h"
-
-/* Each allocates its buffer unless the slot has it already. */
-int slot_need_host(const struct ckptfs_gpu_loader *loader, struct slot *slot,
-                   struct ckptfs_gpu_error *error);
-int slot_need_device(const struct ckptfs_gpu_loader *loader, struct slot *slot,
-                     struct ckptfs_gpu_error *error);
 
 /* Copies its piece into host memory. */
 void slot_copy_now(const struct job *job, const struct slot *slot);

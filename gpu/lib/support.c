@@ -54,21 +54,24 @@ int reopen(int fd, int flags)
     return open(link.path, flags | O_CLOEXEC);
 }
 
-void *library_load(const char *variable, const char *const *names, struct ckptfs_gpu_error *error)
+int library_load(const char *variable, const char *const *names, library_user *use, void *context,
+                 struct ckptfs_gpu_error *error)
 {
     const int flags = RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE;
     const char *chosen[] = {secure_getenv(variable), NULL};
     if (chosen[0] && *chosen[0])
         names = chosen;
-    void *library = NULL;
-    for (const char *const *name = names; *name && !library; name++)
-        library = dlopen(*name, flags | RTLD_NOLOAD);
-    for (const char *const *name = names; *name && !library; name++)
-        library = dlopen(*name, flags);
-    if (!library)
-        fail(error, 0, "%s; add its folder to LD_LIBRARY_PATH, or set %s to its path", dlerror(),
-             variable);
-    return library;
+    int rc = -ENOENT;
+    for (int only_loaded = RTLD_NOLOAD, pass = 0; pass < 2; pass++, only_loaded = 0)
+        for (const char *const *name = names; *name; name++) {
+            void *library = dlopen(*name, flags | only_loaded);
+            if (library && (rc = use(library, context, error)) != LIBRARY_UNFIT)
+                return rc;
+        }
+    return rc == LIBRARY_UNFIT
+               ? rc
+               : fail(error, rc, "%s; add its folder to LD_LIBRARY_PATH, or set %s to its path",
+                      dlerror(), variable);
 }
 
 bool library_find(void *library, const char *name, void *pointer, struct ckptfs_gpu_error *error)

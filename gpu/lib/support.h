@@ -19,9 +19,14 @@ int fail_on(struct ckptfs_gpu_error *error, int code, int fd, const char *format
 /* Opens the file behind `fd` again, with its own offset and flags. -1 with errno set on failure. */
 int reopen(int fd, int flags);
 
-/* Loads the library that the environment variable `variable` names, if it is set. Otherwise it
- * picks from the NULL-terminated `names`: one that the process has already loaded, or else the
- * first that loads. The library is never unloaded. */
-void *library_load(const char *variable, const char *const *names, struct ckptfs_gpu_error *error);
+/* Returns LIBRARY_UNFIT to have the next library tried. */
+typedef int library_user(void *library, void *context, struct ckptfs_gpu_error *error);
+#define LIBRARY_UNFIT (-ENOEXEC)
+
+/* Gives `use` the library that the environment variable `variable` names, if it is set. Otherwise
+ * it goes through the NULL-terminated `names`, first those that the process has already loaded.
+ * Returns what `use` last did, or -ENOENT if none loads. No library is ever unloaded. */
+int library_load(const char *variable, const char *const *names, library_user *use, void *context,
+                 struct ckptfs_gpu_error *error);
 /* Stores a function's address at `pointer`. */
 bool library_find(void *library, const char *name, void *pointer, struct ckptfs_gpu_error *error);

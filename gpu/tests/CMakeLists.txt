@@ -3,7 +3,7 @@ pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
 add_library(fake_cuda SHARED fake_cuda.c)
 target_include_directories(fake_cuda PRIVATE ../lib)
-target_link_libraries(fake_cuda PRIVATE Threads::Threads)
+target_link_libraries(fake_cuda PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(fake_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
 
 foreach(name plan ring)
@@ -12,7 +12,7 @@ foreach(name plan ring)
   add_test(NAME gpu_test_${name} COMMAND gpu_test_${name})
 endforeach()
 target_compile_definitions(gpu_test_ring PRIVATE FAKE_CUDA="$<TARGET_FILE:fake_cuda>")
-target_link_options(gpu_test_ring PRIVATE -Wl,--wrap=access,--wrap=pread64)
+target_link_options(gpu_test_ring PRIVATE -Wl,--wrap=access,--wrap=pread64,--wrap=storage_of)
 
 # For the end-to-end tests, which also compile declarations.c against NVIDIA's headers.
 add_executable(gpu_read gpu_read.c)

@@ -34,7 +34,18 @@ int main(void)
     SHOW(cudaMemcpyDeviceToDevice);
     SHOW(cudaHostAllocDefault);
     SHOW(cudaEventDisableTiming);
+    SHOW(cudaStreamCaptureModeRelaxed);
+    SHOW(sizeof(enum cudaStreamCaptureMode));
     SHOW(CU_FILE_SUCCESS);
+    SHOW(CU_FILE_LUSTRE_SUPPORTED);
+    SHOW(CU_FILE_WEKAFS_SUPPORTED);
+    SHOW(CU_FILE_NFS_SUPPORTED);
+    SHOW(CU_FILE_GPFS_SUPPORTED);
+    SHOW(CU_FILE_NVME_SUPPORTED);
+    SHOW(CU_FILE_NVMEOF_SUPPORTED);
+    SHOW(CU_FILE_SCSI_SUPPORTED);
+    SHOW(CU_FILE_BEEGFS_SUPPORTED);
+    SHOW(CU_FILE_NVME_P2P_SUPPORTED);
     SHOW(CU_FILE_DRIVER_ALREADY_OPEN);
     SHOW(CU_FILE_HANDLE_TYPE_OPAQUE_FD);
     SHOW(sizeof(cudaError_t));

@@ -1,5 +1,6 @@
 #include "fake_cuda.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -62,6 +63,7 @@ static struct region regions[MAX_REGIONS];
 static bool driver_is_open;
 static _Thread_local int current_device = -1;
 static _Thread_local cudaError_t last_error;
+static _Thread_local enum cudaStreamCaptureMode capture_mode;
 
 static void unlock(const int *unused)
 {
@@ -123,7 +125,7 @@ static struct region *find_region(enum kind kind, const char *start, size_t size
 static void add_region(enum kind kind, const void *start, size_t size)
 {
     struct region *region = find_region(UNUSED, NULL, 0);
-    REQUIRE(region && current_device >= 0);
+    REQUIRE(region && current_device >= 0 && capture_mode == cudaStreamCaptureModeRelaxed);
     *region = (struct region){kind, start, size};
     fake_cuda.live++;
 }
@@ -131,7 +133,7 @@ static void add_region(enum kind kind, const void *start, size_t size)
 static size_t remove_region(enum kind kind, const void *start)
 {
     struct region *region = find_region(kind, start, 1);
-    REQUIRE(region && region->start == start);
+    REQUIRE(region && region->start == start && capture_mode == cudaStreamCaptureModeRelaxed);
     region->kind = UNUSED;
     fake_cuda.live--;
     return region->size;
@@ -170,6 +172,11 @@ cudaError_t cudaDriverGetVersion(int *version)
 cudaError_t cudaGetDeviceCount(int *count)
 {
     CUDART_CALL;
+    /* So that copies of this library under other names can stand for other versions. */
+    Dl_info own;
+    const char *too_new = getenv("FAKE_CUDA_TOO_NEW");
+    if (too_new && dladdr(&lock, &own) && strstr(own.dli_fname, too_new))
+        return cudaErrorInsufficientDriver;
     *count = 2;
     return cudaSuccess;
 }
@@ -178,6 +185,14 @@ cudaError_t cudaSetDevice(int device)
 {
     CUDART_CALL;
     current_device = device;
+    return cudaSuccess;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode)
+{
+    enum cudaStreamCaptureMode before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
     return cudaSuccess;
 }
 
@@ -201,6 +216,7 @@ cudaError_t cudaHostAlloc(void **memory, size_t size, unsigned flags)
     REQUIRE(flags == cudaHostAllocDefault);
     add_region(PINNED, *memory = malloc(size), size);
     fake_cuda.pinned_bytes += size;
+    fake_cuda.pinnings++;
     return cudaSuccess;
 }
 
@@ -290,6 +306,8 @@ cudaError_t cudaEventDestroy(cudaEvent_t event)
 
 CUfileError_t cuFileDriverOpen(void)
 {
+    if (fake_cuda.while_starting)
+        fake_cuda.while_starting();
     CUFILE_CALL;
     bool again = driver_is_open;
     driver_is_open = true;
@@ -299,8 +317,9 @@ CUfileError_t cuFileDriverOpen(void)
 CUfileError_t cuFileDriverGetProperties(CUfileDrvProps_t *properties)
 {
     CUFILE_CALL;
-    *properties =
-        (CUfileDrvProps_t){.nvfs.dstatusflags = fake_cuda.compatibility_mode ? 0 : 1 << 4};
+    *properties = (CUfileDrvProps_t){.nvfs.dstatusflags = fake_cuda.compatibility_mode
+                                                              ? 1 << CU_FILE_LUSTRE_SUPPORTED
+                                                              : 1 << CU_FILE_NVME_SUPPORTED};
     return (CUfileError_t){0};
 }
 

@@ -18,12 +18,14 @@ struct fake_cuda {
     cudaError_t error; /* what a function of cudart fails with; 0 for cudaErrorUnknown */
     long read_result;  /* what cuFileRead fails with; 0 for -1 */
     int driver_version;
-    bool compatibility_mode;
+    bool compatibility_mode;      /* for NVMe; DMA then reaches only Lustre */
+    void (*while_starting)(void); /* called by cuFileDriverOpen(), or NULL */
 
     int faults;        /* how many were injected */
     int live;          /* allocations, events, registrations and queued copies */
     int unread_errors; /* those that cudaGetLastError() has not cleared */
     size_t pinned_bytes;
+    int pinnings;
     int most_queued;     /* events that were recorded and not passed, at one time */
     cudaStream_t stream; /* of the last copy */
     int device;          /* likewise */

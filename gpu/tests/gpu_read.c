@@ -11,7 +11,7 @@ static void *address_on(int device, void *memory)
 {
     if (device == CKPTFS_GPU_HOST)
         return memory;
-    void *fake = dlopen(getenv("CKPTFS_GPU_CUDART"), RTLD_NOW);
+    void *fake = dlopen(getenv("CKPTFS_GPU_CUFILE"), RTLD_NOW);
     void *(*convert)(void *) = dlsym(fake, "fake_cuda_device_address");
     return convert ? convert(memory) : NULL;
 }

@@ -7,7 +7,7 @@
 /* Range N goes to (N + 1) * SPACING. The planner never touches a destination. */
 #define SPACING ((uintptr_t)1 << 40)
 
-static struct plan plan_for(struct ckptfs_gpu_range *ranges, size_t count, size_t capacity)
+static struct plan plan_for(struct ckptfs_gpu_rows *ranges, size_t count, size_t capacity)
 {
     for (size_t i = 0; i < count; i++)
         ranges[i].destination = (void *)((i + 1) * SPACING);
@@ -38,7 +38,7 @@ static struct plan plan_for(struct ckptfs_gpu_range *ranges, size_t count, size_
     return plan;
 }
 
-static void expect(struct ckptfs_gpu_range *ranges, size_t count, size_t pieces, size_t files)
+static void expect(struct ckptfs_gpu_rows *ranges, size_t count, size_t pieces, size_t files)
 {
     struct plan plan = plan_for(ranges, count, CAPACITY);
     assert_int_equal(plan.piece_count, pieces);
@@ -46,13 +46,13 @@ static void expect(struct ckptfs_gpu_range *ranges, size_t count, size_t pieces,
     plan_clear(&plan);
 }
 
-#define RANGE(file, at, bytes)                          \
-    {                                                   \
-        .fd = (file), .offset = (at), .length = (bytes) \
+#define RANGE(file, at, bytes)                                      \
+    {                                                               \
+        .fd = (file), .offset = (at), .length = (bytes), .count = 1 \
     }
-#define EXPECT(pieces, files, ...)                                                             \
-    expect((struct ckptfs_gpu_range[]){__VA_ARGS__},                                           \
-           sizeof((struct ckptfs_gpu_range[]){__VA_ARGS__}) / sizeof(struct ckptfs_gpu_range), \
+#define EXPECT(pieces, files, ...)                                                           \
+    expect((struct ckptfs_gpu_rows[]){__VA_ARGS__},                                          \
+           sizeof((struct ckptfs_gpu_rows[]){__VA_ARGS__}) / sizeof(struct ckptfs_gpu_rows), \
            pieces, files)
 
 static void neighbours_share_a_read(void **state)
@@ -78,11 +78,11 @@ static void any_ranges_are_copied_exactly_once(void **state)
 {
     (void)state;
     for (int round = 0; round < 2000; round++) {
-        struct ckptfs_gpu_range ranges[MOST];
+        struct ckptfs_gpu_rows ranges[MOST];
         size_t count = roll(MOST), capacity = (1 + roll(32)) * ALIGNMENT;
         for (size_t i = 0; i < count; i++)
-            ranges[i] = (struct ckptfs_gpu_range)RANGE((int)roll(3), roll(1 << 20),
-                                                       roll((size_t)2 << roll(18)));
+            ranges[i] = (struct ckptfs_gpu_rows)RANGE((int)roll(3), roll(1 << 20),
+                                                      roll((size_t)2 << roll(18)));
         struct plan plan = plan_for(ranges, count, capacity);
         plan_clear(&plan);
     }

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "fake_cuda.h"
+#include "storage.h"
 #include "support.h"
 
 #define FILES 3
@@ -28,6 +29,7 @@ static uint64_t total;
 /* Each has a guard byte at either end. */
 static char landed[RANGES][FILE_BYTES + 2];
 static struct ckptfs_gpu_report report;
+static struct ckptfs_gpu_details details;
 static struct ckptfs_gpu_error error;
 static int cancel;
 static int descriptors;
@@ -42,10 +44,30 @@ static enum {
     FILE_SHRINKS,
     READS_CANCEL
 } disk;
+static struct storage storage;
+static bool first_file_opens_late;
+static atomic_uint reads;
+static atomic_bool others_went_on;
+
+static void await_other_readers(void)
+{
+    for (int tries = 0; tries < 10000 && reads < THREADS; tries++)
+        usleep(1000);
+    others_went_on = reads >= THREADS;
+}
+
 /* NOLINTBEGIN(bugprone-reserved-identifier) */
+struct storage __wrap_storage_of(int fd);
 int __wrap_access(const char *path, int mode);
 ssize_t __wrap_pread64(int fd, void *buffer, size_t length, off_t offset);
 ssize_t __real_pread64(int fd, void *buffer, size_t length, off_t offset);
+
+struct storage __wrap_storage_of(int fd)
+{
+    if (first_file_opens_late && fd == files[0])
+        await_other_readers();
+    return storage;
+}
 
 int __wrap_access(const char *path, int mode)
 {
@@ -55,14 +77,14 @@ int __wrap_access(const char *path, int mode)
 
 ssize_t __wrap_pread64(int fd, void *buffer, size_t length, off_t offset)
 {
-    static atomic_uint calls;
+    unsigned calls = reads++;
     bool late = offset > (off_t)FILE_BYTES / 2;
     if (disk == READS_CANCEL)
         __atomic_store_n(&cancel, 1, __ATOMIC_RELAXED);
     if (disk == FILE_SHRINKS && late)
         return 0;
     errno = disk == READS_STUTTER ? EINTR : EIO;
-    if ((disk == READS_STUTTER && calls++ % 2) || (disk == READS_FAIL && late) ||
+    if ((disk == READS_STUTTER && calls % 2) || (disk == READS_FAIL && late) ||
         (disk == DIRECT_FAILS && fcntl(fd, F_GETFL) & O_DIRECT))
         return -1;
     return __real_pread64(fd, buffer, disk == READS_STUTTER ? ALIGNMENT : length, offset);
@@ -100,6 +122,8 @@ static int reset(void **state)
     setenv("CKPTFS_GPU_CUFILE", FAKE_CUDA, true);
     fake_cuda = (struct fake_cuda){.driver_version = 13000};
     has_nvidia_fs = has_its_device = true;
+    storage = (struct storage){1 << CU_FILE_NVME_SUPPORTED, NULL};
+    first_file_opens_late = false;
     disk = READS_WORK;
     cancel = 0;
     total = 0;
@@ -129,6 +153,7 @@ static int read_ranges(struct ckptfs_gpu_loader *loader, int device)
             device == CKPTFS_GPU_HOST ? landed[i] + 1 : fake_cuda_device_address(landed[i] + 1);
     }
     int rc = ckptfs_gpu_read(loader, ranges, RANGES, STREAM, &cancel, &report, &error);
+    details = *ckptfs_gpu_details(loader);
     for (size_t i = 0; rc == 0 && i < RANGES; i++) {
         assert_true(
             memcmp(landed[i] + 1, contents[i % FILES] + ranges[i].offset, ranges[i].length) == 0);
@@ -205,7 +230,7 @@ static void auto_uses_the_page_cache_then_dma_then_direct_reads(void **state)
     /* The kernel may keep a page that it was asked to drop, so the counts below are not exact. */
     empty_page_cache();
     assert_int_equal(load(0, CKPTFS_GPU_AUTO), 0);
-    assert_true(report.cufile_bytes > 0 && report.direct_bytes == 0);
+    assert_true(report.cufile_bytes > 0 && report.cufile_may_dma);
     fake_cuda.compatibility_mode = true;
     assert_int_equal(load(0, CKPTFS_GPU_AUTO), 0);
     assert_true(report.cufile_bytes == 0 && report.direct_bytes > 0);
@@ -221,6 +246,69 @@ static void compatibility_mode_is_not_reported_as_dma(void **state)
     assert_int_equal(load(0, CKPTFS_GPU_CUFILE), 0);
     assert_int_equal(report.cufile_bytes, total);
     assert_false(report.cufile_may_dma);
+}
+
+static void dma_is_judged_for_the_files_own_storage(void **state)
+{
+    (void)state;
+    storage = (struct storage){0, "it is a floppy"};
+    empty_page_cache();
+    assert_int_equal(load(0, CKPTFS_GPU_AUTO), 0);
+    assert_int_equal(report.cufile_bytes, 0);
+    assert_int_equal(load(0, CKPTFS_GPU_CUFILE), 0);
+    assert_true(report.cufile_bytes == total && !report.cufile_may_dma);
+    inject("cuFileHandleRegister", 1, true);
+    assert_int_equal(load(0, CKPTFS_GPU_CUFILE), 0);
+    assert_says(&report.why_not_cufile, "floppy");
+}
+
+static void a_slow_start_holds_up_one_reader(void **state)
+{
+    (void)state;
+    for (int slow = 0; slow < 2; slow++) {
+        first_file_opens_late = slow == 0;
+        fake_cuda.while_starting = slow == 1 ? await_other_readers : NULL;
+        has_nvidia_fs = slow == 1;
+        reads = 0;
+        others_went_on = false;
+        empty_page_cache();
+        assert_int_equal(load(0, CKPTFS_GPU_AUTO), 0);
+        assert_true(others_went_on);
+    }
+}
+
+static void rows_arrive_packed_and_their_gaps_are_not_read(void **state)
+{
+    (void)state;
+    for (int round = 0; round < 600; round++) {
+        int device = round % 2 - 1;
+        struct ckptfs_gpu_rows rows = {
+            .fd = files[0], .offset = roll(5000), .length = 1 + roll((size_t)2 << roll(15))};
+        rows.stride = rows.length + roll((size_t)2 << roll(15));
+        rows.count = roll((FILE_BYTES - rows.offset - rows.length) / rows.stride + 2);
+        size_t size = rows.count * rows.length;
+        memset(landed[0], GUARD, size + 1);
+        rows.destination = device < 0 ? landed[0] : fake_cuda_device_address(landed[0]);
+        struct ckptfs_gpu_loader *loader;
+        assert_int_equal(open_loader(device, (enum ckptfs_gpu_method)roll(4), &loader), 0);
+        assert_int_equal(ckptfs_gpu_read_rows(loader, &rows, 1, STREAM, NULL, &report, &error), 0);
+        for (size_t row = 0; row < rows.count; row++)
+            assert_true(memcmp(landed[0] + row * rows.length,
+                               contents[0] + rows.offset + row * rows.stride, rows.length) == 0);
+        assert_int_equal(landed[0][size], GUARD);
+        uint64_t padding = 2 * ALIGNMENT * (rows.count + size / BUFFER);
+        bool exact = report.buffered_bytes == size && rows.stride >= rows.length + ALIGNMENT &&
+                     rows.count > 1;
+        assert_in_range(ckptfs_gpu_details(loader)->read_bytes, size, size + (exact ? 0 : padding));
+
+        const struct ckptfs_gpu_rows wrong[] = {{files[0], 0, 2, landed, 2, 1},
+                                                {files[0], 0, 1, landed, 2, FILE_BYTES},
+                                                {files[0], 0, 1, landed, 3, UINT64_C(1) << 63}};
+        for (size_t i = 0; i < sizeof wrong / sizeof *wrong; i++)
+            assert_int_equal(ckptfs_gpu_read_rows(loader, &wrong[i], 1, NULL, NULL, NULL, NULL),
+                             i == 0 ? -EINVAL : -ENODATA);
+        close_loader(loader);
+    }
 }
 
 static void any_failure_of_cufile_falls_back(void **state)
@@ -282,7 +370,8 @@ static void the_ring_is_bounded(void **state)
     assert_int_equal(open_loader(0, CKPTFS_GPU_BUFFERED, &loader), 0);
     for (int round = 0; round < 20; round++)
         assert_int_equal(read_ranges(loader, 0), 0);
-    assert_in_range(fake_cuda.pinned_bytes, BUFFER, 2 * THREADS * (BUFFER + ALIGNMENT));
+    assert_int_equal(fake_cuda.pinned_bytes, 2 * THREADS * BUFFER + ALIGNMENT);
+    assert_int_equal(fake_cuda.pinnings, 1);
     assert_in_range(fake_cuda.most_queued, 1, 2 * THREADS);
     close_loader(loader);
 }
@@ -344,6 +433,7 @@ static void faults_of_the_disk_and_cancelling(void **state)
         disk = DIRECT_FAILS;
         assert_int_equal(load(device, CKPTFS_GPU_DIRECT), 0);
         assert_int_equal(report.buffered_bytes, total);
+        assert_says(&details.why_not_direct, "O_DIRECT failed: Input/output error");
         disk = READS_FAIL;
         assert_int_equal(load(device, CKPTFS_GPU_DIRECT), -EIO);
         assert_says(&error, "cannot read at byte");
@@ -397,6 +487,9 @@ int main(void)
         cmocka_unit_test_setup(each_method_takes_its_path, reset),
         cmocka_unit_test_setup(auto_uses_the_page_cache_then_dma_then_direct_reads, reset),
         cmocka_unit_test_setup(compatibility_mode_is_not_reported_as_dma, reset),
+        cmocka_unit_test_setup(dma_is_judged_for_the_files_own_storage, reset),
+        cmocka_unit_test_setup(a_slow_start_holds_up_one_reader, reset),
+        cmocka_unit_test_setup(rows_arrive_packed_and_their_gaps_are_not_read, reset),
         cmocka_unit_test_setup(any_failure_of_cufile_falls_back, reset),
         cmocka_unit_test_setup(no_failure_leaks_or_gives_wrong_bytes, reset),
         cmocka_unit_test_setup(the_ring_is_bounded, reset),

@@ -1,10 +1,8 @@
 """ckptfs_gpu.h through ctypes."""
 
-import _thread
 import ctypes
 import functools
 import os
-import sys
 from collections.abc import Sequence
 from ctypes import POINTER, c_char, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
@@ -32,14 +30,18 @@ class Report:
     cufile_may_dma: bool
     why_not_cufile: str
     why_not_borrowed: str
+    why_not_direct: str = ""
+    read_bytes: int = 0
 
 
-class Range(ctypes.Structure):
+class Rows(ctypes.Structure):
     _fields_ = (
         ("fd", c_int),
         ("offset", c_uint64),
         ("length", c_uint64),
         ("destination", c_void_p),
+        ("count", c_uint64),
+        ("stride", c_uint64),
     )
 
 
@@ -61,6 +63,10 @@ class _Report(ctypes.Structure):
     )
 
 
+class _Details(ctypes.Structure):
+    _fields_ = (("read_bytes", c_uint64), ("why_not_direct", _Message))
+
+
 @functools.cache
 def _load() -> ctypes.CDLL:
     directory = os.environ.get("CKPTFS_GPU_LIBRARY_DIR") or Path(__file__).parent
@@ -74,11 +80,15 @@ def _load() -> ctypes.CDLL:
         ) from None
     if (abi := library.ckptfs_gpu_abi()) != ABI:
         raise ImportError(f"{path} has version {abi} of the interface, and this package {ABI}")
+    if not hasattr(library, "ckptfs_gpu_read_rows"):
+        raise ImportError(f"{path} is older than this package")
     library.ckptfs_gpu_open.argtypes = (POINTER(_Options), POINTER(c_void_p), _Message)
-    library.ckptfs_gpu_read.argtypes = (
-        *(c_void_p, POINTER(Range), c_size_t, c_void_p),
+    library.ckptfs_gpu_read_rows.argtypes = (
+        *(c_void_p, POINTER(Rows), c_size_t, c_void_p),
         *(POINTER(c_int), POINTER(_Report), _Message),
     )
+    library.ckptfs_gpu_details.argtypes = (c_void_p,)
+    library.ckptfs_gpu_details.restype = POINTER(_Details)
     library.ckptfs_gpu_close.argtypes = (c_void_p,)
     library.ckptfs_gpu_close.restype = None
     return library
@@ -90,7 +100,7 @@ def _check(code: int, message: "ctypes.Array[c_char]") -> None:
 
 
 class Ring:
-    """A loader of the C library. It is for one thread, whose current device it changes."""
+    """A loader of the C library. It is for one thread at a time, and changes its current device."""
 
     def __init__(self, device: int, method: Method, threads: int, buffer_bytes: int) -> None:
         if method not in get_args(Method):
@@ -103,24 +113,23 @@ class Ring:
         self._loader, message = c_void_p(), _Message()
         _check(_load().ckptfs_gpu_open(options, self._loader, message), message)
 
-    def read(self, ranges: Sequence[Range], stream: int, cancel: c_int) -> Report:
-        array = (Range * len(ranges))(*ranges)
+    def read(self, rows: Sequence[Rows], stream: int, cancel: c_int) -> Report:
+        array = (Rows * len(rows))(*rows)
         report, message = _Report(), _Message()
-        code = _load().ckptfs_gpu_read(
+        code = _load().ckptfs_gpu_read_rows(
             self._loader, array, len(array), stream, cancel, report, message
         )
         _check(code, message)
         cufile, direct, buffered, files, borrowed = report.counts
-        reasons = os.fsdecode(report.why_not_cufile), os.fsdecode(report.why_not_borrowed)
+        details = _load().ckptfs_gpu_details(self._loader).contents
         return Report(
-            cufile, direct, buffered, files, borrowed, bool(report.cufile_may_dma), *reasons
+            *(cufile, direct, buffered, files, borrowed, bool(report.cufile_may_dma)),
+            why_not_cufile=os.fsdecode(report.why_not_cufile),
+            why_not_borrowed=os.fsdecode(report.why_not_borrowed),
+            why_not_direct=os.fsdecode(details.why_not_direct),
+            read_bytes=details.read_bytes,
         )
 
     def close(self) -> None:
         _load().ckptfs_gpu_close(self._loader)
         self._loader = c_void_p()
-
-    def __del__(self) -> None:
-        # The collector can run on any thread, whose current device must stay as it is.
-        if getattr(self, "_loader", None) and not sys.is_finalizing():
-            _thread.start_new_thread(_load().ckptfs_gpu_close, (self._loader,))

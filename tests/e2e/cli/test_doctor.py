@@ -2,14 +2,18 @@
 
 import json
 import os
+import shutil
+import subprocess
 import tempfile
 import time
 from email.utils import formatdate
 
 import pytest
 
-from harness.node import flags
+from harness.gpu import FAKE_CUDA
+from harness.node import SANITIZER_ENV, flags
 from harness.s3_proxy import Proxy, s3_error
+from harness.system import BINARY
 
 
 def doctor(node, *words, **options):
@@ -117,3 +121,38 @@ def test_versions_that_never_expire_and_a_rule_that_eats_records(node, archive):
     )
     findings = doctor(node)
     assert (findings["versioning"]["result"], findings["lifecycle"]["result"]) == ("ok", "failed")
+
+
+@pytest.mark.root
+@pytest.mark.parametrize(
+    ("setting", "options", "cause"),
+    [
+        ('// "use_pci_p2pdma": true', "data=ordered", "P2PDMA is off"),
+        ('{"properties": {\r\n  "use_pci_p2pdma" : true }}', "defaults", "-o data=ordered"),
+        ('{"properties": {"use_pci_p2pdma": true}}', "data=ordered", "neither NVMe"),
+    ],
+    ids=["p2pdma", "ext4", "disk"],
+)
+def test_what_gpudirect_storage_lacks_is_named(scratch, setting, options, cause):
+    """On a real ext4 filesystem, in a namespace whose /dev has a GPU's name."""
+    if not os.path.exists("/dev/loop-control") or not shutil.which("mkfs.ext4"):
+        pytest.skip("needs loop devices and mkfs.ext4")
+    (scratch / "cufile.json").write_text(setting)
+    (scratch / "libcufile.so.0").symlink_to(FAKE_CUDA)
+    script = f"""truncate -s 16M image; mkfs.ext4 -q image; mkdir disk dev
+        mount -o loop,{options} image disk || exit 77
+        touch dev/nvidiactl dev/null; mount --bind dev /dev
+        {BINARY} doctor --cache disk --json"""
+    variables = {"CUFILE_ENV_PATH_JSON": "cufile.json", "LD_LIBRARY_PATH": str(scratch)}
+    result = subprocess.run(
+        ["unshare", "--mount", "sh", "-ec", script],
+        cwd=scratch,
+        env=os.environ | SANITIZER_ENV | variables,
+        capture_output=True,
+        text=True,
+    )
+    if result.returncode == 77:
+        pytest.skip(f"cannot mount a loop device: {result.stderr}")
+    assert result.stdout, result.stderr
+    (finding,) = (each for each in json.loads(result.stdout) if each["check"] == "gpudirect")
+    assert finding["result"] == "warning" and cause in finding["detail"]

@@ -4,16 +4,19 @@ import ctypes
 import errno
 import gc
 import json
+import multiprocessing
 import os
+import random
 import signal
 import threading
 import weakref
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 import ckptfs_gpu
-from ckptfs_gpu import _library
+from ckptfs_gpu import _library, _slices
 from ckptfs_gpu._checkpoint import DTYPES
 from harness.gpu import FAKE_CUDA, METHODS
 from harness.system import BUILD_DIR, MIB, eventually
@@ -24,6 +27,8 @@ pytestmark = pytest.mark.framework
 @pytest.fixture(autouse=True)
 def library_of_this_build(monkeypatch):
     monkeypatch.setenv("CKPTFS_GPU_LIBRARY_DIR", str(BUILD_DIR))
+    yield
+    ckptfs_gpu.empty_cache()
 
 
 @pytest.fixture
@@ -82,7 +87,7 @@ def saved(torch, safetensors, scratch):
     return path
 
 
-def test_every_method_gives_what_safetensors_gives(device, torch, safetensors, saved, tally):
+def test_load_file_gives_what_safetensors_gives(device, torch, safetensors, saved):
     expected = safetensors.load_file(saved, device)
     loaded = ckptfs_gpu.load_file(str(saved), device)
     assert_same(torch, loaded, expected)
@@ -90,15 +95,80 @@ def test_every_method_gives_what_safetensors_gives(device, torch, safetensors, s
     assert all(t.untyped_storage().nbytes() == t.nbytes for t in loaded.values())
     assert loaded["large"].untyped_storage().resizable()
 
-    for method in METHODS:
-        with ckptfs_gpu.Loader(device, method=method, threads=2, buffer_bytes=MIB) as loader:
-            for _ in range(2):
-                assert_same(torch, loader.load_file(saved), expected)
-        report = loader.report
-        total = report.cufile_bytes + report.direct_bytes + report.buffered_bytes
-        assert total == sum(tensor.nbytes for tensor in expected.values())
-        if method == "cufile" and device != "cpu":
-            tally[f"bytes that cuFile read ({report.why_not_cufile})"] += report.cufile_bytes
+
+@pytest.mark.parametrize("method", METHODS[1:])
+def test_each_method_reads_every_byte_itself(device, torch, safetensors, saved, method):
+    expected = safetensors.load_file(saved, device)
+    with ckptfs_gpu.Loader(device, method=method, threads=2, buffer_bytes=MIB) as loader:
+        for _ in range(2):
+            assert_same(torch, loader.load_file(saved), expected)
+    if method == "cufile" and loader.report.why_not_cufile:
+        pytest.skip(f"cuFile did not run: {loader.report.why_not_cufile}")
+    assert getattr(loader.report, f"{method}_bytes") == sum(t.nbytes for t in expected.values())
+
+
+def random_index(dice, shape):
+    starts = [dice.randint(-size - 1, size + 1) for size in shape]
+    index = [
+        slice(dice.choice([None, start]), dice.choice([None, start + dice.randrange(999)]))
+        for start in starts
+    ]
+    cut = dice.randint(0, len(index))
+    return dice.choice([(*index,), (*index[:cut],), (..., *index[cut:])])
+
+
+def test_any_slice_is_what_indexing_gives(device, torch, safetensors, scratch, monkeypatch):
+    dice = random.Random(0)
+    for turn in range(60):
+        monkeypatch.setattr(_slices, "WIDE_ROW", dice.choice([64, MIB]))
+        shapes = [dice.choices(range(20), k=dice.randrange(5)) for _ in range(12)]
+        shapes.append([dice.randint(1, 9), dice.randrange(300_000)])
+        dtype = dice.choice([torch.half, torch.double])
+        tensors = {str(i): torch.randn(shape).to(dtype) for i, shape in enumerate(shapes)}
+        safetensors.save_file(tensors, path := scratch / "sliced.safetensors")
+        slices = {key: random_index(dice, t.shape) for key, t in list(tensors.items())[1:]}
+        for key, index in slices.items():
+            tensors[key] = tensors[key][index].clone(memory_format=torch.contiguous_format)
+        with ckptfs_gpu.Loader(device, method=METHODS[turn % 4], buffer_bytes=MIB) as loader:
+            loaded = loader.load_file(path, slices=slices)
+        assert_same(torch, loaded, {key: tensor.to(device) for key, tensor in tensors.items()})
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+@pytest.mark.parametrize("dimension", [0, 1])
+def test_eight_processes_each_read_their_own_slice(torch, safetensors, mount, dimension):
+    weight = torch.randn(2048, 4096)
+    safetensors.save_file({"w": weight}, path := mount / "model.safetensors")
+    size = weight.shape[dimension] // 8
+
+    def load(rank):
+        torch.set_num_threads(1)
+        with pytest.raises(ValueError, match="before a fork"):
+            inherited.load_file(path)
+        index = (slice(None),) * dimension + (slice(rank * size, (rank + 1) * size),)
+        with ckptfs_gpu.Loader("cpu") as loader:
+            assert torch.equal(loader.load_file(path, slices={"w": index})["w"], weight[index])
+        assert loader.report.borrowed_files == 1
+        assert weight.nbytes / 8 <= loader.report.read_bytes < weight.nbytes / 8 * 1.01
+
+    inherited = ckptfs_gpu.Loader("cpu")
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=load, args=[rank]) for rank in range(8)]
+    for rank in ranks:
+        rank.start()
+    assert [rank.join() or rank.exitcode for rank in ranks] == [0] * 8
+
+
+def test_a_slice_that_makes_no_sense_is_refused(saved):
+    for key, index, kind, cause in [
+        ("int9", slice(1), KeyError, "int9"),
+        ("int8", 3, TypeError, "only slices"),
+        ("int8", (..., ...), TypeError, "only slices"),
+        ("int8", slice(0, 4, 2), ValueError, "steps of 1"),
+        ("scalar", slice(1), ValueError, "does not fit"),
+    ]:
+        with pytest.raises(kind, match=cause):
+            ckptfs_gpu.load_file(saved, "cpu", slices={key: index})
 
 
 def test_a_sharded_folder_in_a_mount_local_and_archived(device, torch, safetensors, mount):
@@ -169,7 +239,7 @@ def test_the_cuda_branch_on_the_fake_device(torch, safetensors, saved, monkeypat
         with pytest.raises(OSError, match="there is no GPU 2"):
             ckptfs_gpu.load_file(saved, "cuda:2")
     assert_same(torch, loaded, expected)
-    assert loader.report.cufile_may_dma and loader.report.why_not_cufile == ""
+    assert loader.report.cufile_bytes > 0 and loader.report.why_not_cufile == ""
 
 
 def test_errors_are_clear_and_leave_nothing_behind(torch, saved, monkeypatch):
@@ -223,16 +293,19 @@ def test_an_interrupt_cancels_the_read(saved, monkeypatch):
     assert outcome == [errno.ECANCELED]
 
 
-def test_a_loader_that_is_dropped_is_closed_on_another_thread(torch, monkeypatch):
-    library, closers = _library._load(), []
-    close = library.ckptfs_gpu_close
-    monkeypatch.setattr(
-        library,
-        "ckptfs_gpu_close",
-        lambda ring: (close(ring), closers.append(threading.get_ident())),
-    )
-    ckptfs_gpu.Loader("cpu")
-    assert eventually(lambda: closers, "it is closed") != [threading.get_ident()]
+def test_rings_are_kept_and_freed_only_on_request(saved, monkeypatch):
+    library, calls = _library._load(), []
+    for name in "ckptfs_gpu_open", "ckptfs_gpu_close":
+        real = getattr(library, name)
+        spy = partial(lambda call, *words: calls.append(call.__name__[11:]) or call(*words), real)
+        monkeypatch.setattr(library, name, spy)
+    for _ in range(3):
+        ckptfs_gpu.Loader("cpu").load_file(saved)
+        gc.collect()
+        ckptfs_gpu.load_file(saved, "cpu")
+    assert calls == ["open"]
+    ckptfs_gpu.empty_cache()
+    assert calls == ["open", "close"]
 
 
 def test_a_missing_library_says_how_to_find_it(monkeypatch, tmp_path):

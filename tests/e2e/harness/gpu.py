@@ -28,12 +28,14 @@ def gpu_read(
     method: str = "cufile",
     program: Path = GPU_READ,
     cuda: Path = FAKE_CUDA,
+    cudart: str | None = None,
     **popen: Any,
 ) -> dict[str, Any]:
     """The report, with the range's bytes under "bytes"; or "errno" and "error"."""
     length = path.stat().st_size - offset if length is None else length
     words = [program, device, METHODS.index(method), output, path, offset, length]
-    libraries = {"CKPTFS_GPU_CUDART": str(cuda), "CKPTFS_GPU_CUFILE": str(cuda)}
+    cudart = str(cuda) if cudart is None else cudart
+    libraries = {"CKPTFS_GPU_CUDART": cudart, "CKPTFS_GPU_CUFILE": str(cuda)}
     result = subprocess.run(
         list(map(str, words)),
         env=os.environ | SANITIZER_ENV | libraries,
