@@ -28,6 +28,13 @@ int file_reopen(int fd, int flags)
     return or_errno(open(link, flags | O_CLOEXEC));
 }
 
+int file_link(int fd, int directory_fd, const char *name)
+{
+    char link[32];
+    g_snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    return or_errno(linkat(AT_FDCWD, link, directory_fd, name, AT_SYMLINK_FOLLOW));
+}
+
 /* fchmodat() refuses AT_SYMLINK_NOFOLLOW before glibc 2.32. */
 int file_chmod(int root_fd, const char *path, mode_t mode)
 {

@@ -10,6 +10,8 @@
 int file_open_beneath(int root_fd, const char *path, int flags, mode_t mode);
 /* Opens the file behind `fd` again, with its own offset and flags, even if it was unlinked. */
 int file_reopen(int fd, int flags);
+/* Gives the file behind `fd` another name, or its first if it was made with O_TMPFILE. */
+int file_link(int fd, int directory_fd, const char *name);
 /* Follows no symlink. */
 int file_chmod(int root_fd, const char *path, mode_t mode);
 

@@ -27,6 +27,11 @@ bool path_within(const char *path, const char *ancestor)
            (strncmp(path, ancestor, length) == 0 && (path[length] == '/' || !path[length]));
 }
 
+const char *path_below(const char *path, const char *ancestor)
+{
+    return path + strlen(ancestor) + (*ancestor != '\0');
+}
+
 bool path_overlaps(const char *left, const char *right)
 {
     return path_within(left, right) || path_within(right, left);

@@ -10,6 +10,8 @@ char *path_parent(const char *path);
 const char *path_name(const char *path);
 /* Whether `path` is `ancestor` or lies below it. */
 bool path_within(const char *path, const char *ancestor);
+/* What follows `ancestor` in a path that lies below it. Points into `path`. */
+const char *path_below(const char *path, const char *ancestor);
 /* Whether one is within the other. */
 bool path_overlaps(const char *left, const char *right);
 /* Not empty or absolute, and no part is empty, "." or "..", or longer than a file name can be. */

@@ -72,8 +72,7 @@ int part_dissolve(struct store *store, struct record **part, const struct record
     int rc = record_update(store, part, give_up, (void *)save, error);
     if (rc < 0 || !(*part)->etag)
         return rc;
-    g_autoptr(GHashTable) nothing = g_hash_table_new(g_str_hash, g_str_equal);
-    return archive_tidy(store, part, &(struct tidying){.needed = nothing}, error);
+    return archive_tidy(store, part, &(struct tidying){0}, error);
 }
 
 int part_withdraw(struct store *store, const char *directory, const char *name,

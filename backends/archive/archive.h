@@ -104,7 +104,7 @@ int archive_remove_marker(struct store *store, const char *directory, const char
 struct tidying {
     struct token writer; /* this writer's intents count as abandoned */
     int64_t now;
-    GHashTable *needed; /* ids of entries whose objects must not be deleted yet */
+    GHashTable *needed; /* ids of entries whose objects must not be deleted yet; may be NULL */
     GHashTable *copied; /* ids of entries whose bytes another object has; may be NULL */
 };
 

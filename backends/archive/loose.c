@@ -217,9 +217,7 @@ static int commit_object(struct store *store, const struct commit *commit, struc
 static int tidy(struct store *store, struct record **stored, const struct token *writer,
                 struct error *error)
 {
-    g_autoptr(GHashTable) nothing = g_hash_table_new(g_str_hash, g_str_equal);
-    int rc =
-        archive_tidy(store, stored, &(struct tidying){*writer, clock_wall(), nothing, NULL}, error);
+    int rc = archive_tidy(store, stored, &(struct tidying){*writer, .now = clock_wall()}, error);
     return rc == -EBUSY ? 0 : rc;
 }
 

@@ -33,7 +33,7 @@ static bool is_finished(const struct manifest *manifest, const struct tidying *t
         (manifest->state != MANIFEST_TRASH || manifest->expires > tidying->now))
         return false;
     FOR_EACH (struct entry, entry, manifest->entries)
-        if (g_hash_table_contains(tidying->needed, entry->id.text))
+        if (tidying->needed && g_hash_table_contains(tidying->needed, entry->id.text))
             return false;
     return true;
 }

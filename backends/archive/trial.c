@@ -114,9 +114,8 @@ static const struct entry *file_of(const struct record *record)
 
 static int tidy(struct trial *trial, struct record **record, struct error *error)
 {
-    g_autoptr(GHashTable) nothing = g_hash_table_new(g_str_hash, g_str_equal);
-    return archive_tidy(&trial->store, record,
-                        &(struct tidying){trial->id, clock_wall(), nothing, NULL}, error);
+    return archive_tidy(&trial->store, record, &(struct tidying){trial->id, .now = clock_wall()},
+                        error);
 }
 
 static int read_back(struct trial *trial, const struct record *record, struct error *error)

@@ -56,6 +56,11 @@ int dir_fail(const struct dir_call *call, int code, const char *action);
 /* Reports a failure with one of the codes that store.h defines. */
 int dir_refuse(const struct dir_call *call, int code, const char *reason);
 
+/* Begins a call on `directory`, opens it and lists it. One that is missing has no names. Whatever
+ * the result, the caller closes `*fd` and unrefs `*names`, which it has set to -1 and NULL. */
+int dir_call_list(struct dir_call *call, struct store *store, const char *directory, int *fd,
+                  GPtrArray **names, struct error *error);
+
 /* These return a descriptor or a bare errno, and follow no symlink. */
 int dir_open_directory(const struct dir_call *call, const char *path);
 /* Creates what is missing; the whole path is durable on return. */

@@ -81,14 +81,11 @@ int dir_list_nodes(struct store *store, const char *directory, GHashTable *nodes
                    struct error *error)
 {
     auto_call struct dir_call call;
-    int rc = dir_call_begin(&call, store, *directory ? directory : NULL, error);
+    auto_close int fd = -1;
+    g_autoptr(GPtrArray) names = NULL;
+    int rc = dir_call_list(&call, store, directory, &fd, &names, error);
     if (rc < 0)
         return rc;
-    g_autoptr(GPtrArray) names = NULL;
-    auto_close int fd = dir_open_directory(&call, directory);
-    rc = fd < 0 ? fd : file_list(fd, "", &names);
-    if (rc < 0)
-        return *directory && file_is_missing(rc) ? 0 : dir_fail(&call, rc, "list");
 
     FOR_EACH (char, name, names) {
         struct stat status;

@@ -144,6 +144,20 @@ int dir_open_directory(const struct dir_call *call, const char *path)
     return descend(call, path, false);
 }
 
+int dir_call_list(struct dir_call *call, struct store *store, const char *directory, int *fd,
+                  GPtrArray **names, struct error *error)
+{
+    int rc = dir_call_begin(call, store, *directory ? directory : NULL, error);
+    if (rc < 0)
+        return rc;
+    *fd = dir_open_directory(call, directory);
+    rc = *fd < 0 ? *fd : file_list(*fd, "", names);
+    if (rc < 0 && !(*directory && file_is_missing(rc)))
+        return dir_fail(call, rc, "list");
+    *names = *names ?: g_ptr_array_new();
+    return 0;
+}
+
 int dir_make_directory(const struct dir_call *call, const char *path)
 {
     return descend(call, path, true);

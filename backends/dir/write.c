@@ -162,9 +162,8 @@ int dir_put(struct store *store, const char *key, const struct store_body *body,
 static bool link_draft(const struct dir_call *call, const struct dir_object *source,
                        struct dir_draft *draft)
 {
-    g_autofree char *path = g_strdup_printf("/proc/self/fd/%d", source->fd);
     if (dir_draft_name(call, draft) < 0 ||
-        linkat(AT_FDCWD, path, draft->directory, draft->name.text, AT_SYMLINK_FOLLOW) < 0)
+        file_link(source->fd, draft->directory, draft->name.text) < 0)
         return false;
     draft->linked = true;
     draft->fd = fcntl(source->fd, F_DUPFD_CLOEXEC, 0);

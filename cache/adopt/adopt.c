@@ -200,8 +200,14 @@ int adopt_before_change(struct cache *cache, const char *path, bool deep,
 {
     struct error error;
     struct error failure = {""};
-    struct adoption adoption = {cache,    path,         deep,     false, true,
-                                patience, note_outcome, &failure, true};
+    struct adoption adoption = {.cache = cache,
+                                .path = path,
+                                .deep = deep,
+                                .even_torn = true,
+                                .patience = patience,
+                                .report = note_outcome,
+                                .context = &failure,
+                                .waits = true};
     lister_freshen(cache, path, FRESHEN_TREE);
     int rc = adopt_run(&adoption, &error);
     /* The usual cause is a listing that is out of date. */

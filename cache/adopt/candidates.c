@@ -171,7 +171,7 @@ static int search_directory(const struct search *search, const char *directory)
     auto_close int fd =
         open_as_owner(adoption->cache->disk->tree_fd, directory, O_RDONLY | O_DIRECTORY);
     if (is_above && fd >= 0) {
-        const char *rest = adoption->path + strlen(directory) + (*directory != '\0');
+        const char *rest = path_below(adoption->path, directory);
         g_autofree char *name = g_strndup(rest, strcspn(rest, "/"));
         return search_entry(search, directory, fd, name);
     }

@@ -83,9 +83,15 @@ int cache_adopt(struct cache *cache, const char *path, const struct cache_watch 
         return rc;
 
     struct tally tally = {.command = &command, .saves = json_array()};
-    rc = adopt_run(&(struct adoption){cache, path, true, dry_run, false, &command.patience,
-                                      note_save, &tally, true},
-                   error);
+    struct adoption adoption = {.cache = cache,
+                                .path = path,
+                                .deep = true,
+                                .dry_run = dry_run,
+                                .patience = &command.patience,
+                                .report = note_save,
+                                .context = &tally,
+                                .waits = true};
+    rc = adopt_run(&adoption, error);
     *result = command_totals(tally.items, tally.bytes);
     json_object_update_new(*result, json_pack("{sb so}", "dry_run", dry_run, "saves", tally.saves));
     if (rc == 0 && !dry_run)

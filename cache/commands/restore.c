@@ -178,7 +178,7 @@ int cache_restore(struct cache *cache, const char *path, const struct cache_watc
         *result = take_stock(&restorer);
     for (guint i = 0; i < supplies->len; i++)
         g_free(found[i]);
-    if (rc < 0 || !json_is_true(json_object_get(watch->options, "request")))
+    if (rc < 0 || !command_has_flag(&command, "request"))
         return rc;
     command.progress.activity = "requesting";
     return run_all(&command, &restorer, request, keys->len, error);

@@ -43,15 +43,13 @@ int held_open(struct disk *disk, const struct token *content)
 
 int held_link(struct disk *disk, int fd, const struct token *content)
 {
-    g_autofree char *source = g_strdup_printf("/proc/self/fd/%d", fd);
-    if (linkat(AT_FDCWD, source, disk->held_fd, content->text, AT_SYMLINK_FOLLOW) == 0)
-        return 0;
-    if (errno != EEXIST)
-        return -errno;
+    int rc = file_link(fd, disk->held_fd, content->text);
+    if (rc != -EEXIST)
+        return rc;
     struct token name = token_new();
-    if (linkat(AT_FDCWD, source, disk->work_fd, name.text, AT_SYMLINK_FOLLOW) < 0)
-        return -errno;
-    int rc = or_errno(renameat(disk->work_fd, name.text, disk->held_fd, content->text));
+    if ((rc = file_link(fd, disk->work_fd, name.text)) < 0)
+        return rc;
+    rc = or_errno(renameat(disk->work_fd, name.text, disk->held_fd, content->text));
     /* rename() does nothing if both names are links to one file, so ours may still be there. */
     tree_delete_one(disk, name.text);
     return rc;

@@ -202,9 +202,7 @@ static struct record *copy_with_contents(const struct unit *unit, const struct r
 
 static int64_t next_tidying(const struct cache *cache, const struct record *record)
 {
-    g_autoptr(GHashTable) nothing = g_hash_table_new(g_str_hash, g_str_equal);
-    if (archive_is_untidy(cache->store, record,
-                          &(struct tidying){.writer = cache->disk->id, .needed = nothing}))
+    if (archive_is_untidy(cache->store, record, &(struct tidying){.writer = cache->disk->id}))
         return TIDY_NOW;
     int64_t at = 0;
     FOR_EACH (struct manifest, manifest, record->manifests)
@@ -358,7 +356,7 @@ bool unit_matches(const struct unit *unit, const char *path)
         if (inside_counts ? path_within(path, member) : g_str_equal(path, member))
             return true;
     const struct manifest *manifest = unit->members->len == 0 ? unit_manifest(unit) : NULL;
-    const char *relative = path + strlen(unit->directory) + (*unit->directory != '\0');
+    const char *relative = path_below(path, unit->directory);
     if (manifest)
         FOR_EACH (struct entry, entry, manifest->entries)
             if (g_str_equal(entry->path, relative))

@@ -96,7 +96,7 @@ static int list(struct question *question, struct cache_call *call, const char *
         return fd < 0 ? fd : rc;
     FOR_EACH_WITHIN (at, listing.registry, path) {
         const struct peer_file *file = ((struct registry_item *)g_tree_node_value(at))->file;
-        const char *name = file->path + strlen(path) + (*path != '\0');
+        const char *name = path_below(file->path, path);
         if (!g_str_equal(file->path, path) && !strchr(name, '/'))
             json_array_append_new(names, json_pack("[siI]", name, DT_REG, (json_int_t)file->inode));
     }

@@ -222,9 +222,7 @@ int local_file_open_unnamed(struct cache_call *call, const char *directory, int 
 int local_file_link(struct cache_call *call, struct cache_file *file, const char *path)
 {
     struct cache *cache = call->cache;
-    g_autofree char *link = g_strdup_printf("/proc/self/fd/%d", file->fd);
-    int rc = call_may_create(call, path)
-                 ?: or_errno(linkat(AT_FDCWD, link, cache->disk->tree_fd, path, AT_SYMLINK_FOLLOW));
+    int rc = call_may_create(call, path) ?: file_link(file->fd, cache->disk->tree_fd, path);
     if (rc < 0)
         return rc;
     call_wrote(call, path);

@@ -103,7 +103,7 @@ static GHashTable *find_occupied(struct cache *cache, const char *directory, enu
     }
     GHashTable *names = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
     FOR_EACH (char, path, paths) {
-        const char *rest = path + strlen(directory) + (*directory != '\0');
+        const char *rest = path_below(path, directory);
         g_autofree char *name = g_strndup(rest, strcspn(rest, "/"));
         if (!g_hash_table_contains(names, name) && tier_of_member(cache, path) == tier)
             g_hash_table_add(names, g_steal_pointer(&name));

@@ -185,7 +185,7 @@ static GHashTable *entries_of(const struct exporter *exporter, const char *direc
     json_object_foreach ((json_t *)exporter_files(exporter), path, size) {
         if (!path_within(path, directory) || g_str_equal(path, directory))
             continue;
-        const char *rest = path + strlen(directory) + (*directory != '\0');
+        const char *rest = path_below(path, directory);
         g_hash_table_insert(entries, g_strndup(rest, strcspn(rest, "/")), strchr(rest, '/'));
     }
     return entries;

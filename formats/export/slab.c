@@ -264,6 +264,25 @@ static int touch_slab(const struct tensor *tensor, const struct box *slab, struc
     return rc;
 }
 
+/* Gives `length` of the slab's converted bytes, from `skipped` on. */
+static int read_trimmed(const struct tensor *tensor, const struct box *slab,
+                        const struct dtype *dtype, uint64_t skipped, uint64_t length, char *out,
+                        struct slab_buffers *buffers, struct error *error)
+{
+    allocate(buffers);
+    /* Bytes that need no conversion or trimming go straight to their place. */
+    bool direct = dtype == tensor->dtype &&
+                  length == count_elements(tensor->shape.rank, slab->sizes) * dtype->size;
+    struct slab_buffers own = {.slab = direct ? out : buffers->slab,
+                               .scratch = buffers->scratch,
+                               .checks = true,
+                               .afresh = buffers->afresh};
+    int rc = read_slab(tensor, slab, dtype, &own, error);
+    if (rc == 0 && !direct)
+        memcpy(out, own.slab + skipped, length);
+    return rc;
+}
+
 int slab_read(const struct tensor *tensor, const struct dtype *dtype, uint64_t offset,
               uint64_t length, char *out, struct slab_buffers *buffers, struct error *error)
 {
@@ -275,22 +294,11 @@ int slab_read(const struct tensor *tensor, const struct dtype *dtype, uint64_t o
         struct box slab;
         uint64_t stop = (first + box_of_range(&tensor->shape, first, wanted, &slab)) * dtype->size;
         uint64_t skipped = at - first * dtype->size;
-        if (out)
-            allocate(buffers);
-        /* Bytes that need no conversion or trimming go straight to their place. */
-        bool direct = dtype == tensor->dtype && skipped == 0 && stop <= end;
-        struct slab_buffers own = {.slab = !out     ? NULL
-                                           : direct ? out + (at - offset)
-                                                    : buffers->slab,
-                                   .scratch = out ? buffers->scratch : NULL,
-                                   .checks = true,
-                                   .afresh = out && buffers->afresh};
-        int rc =
-            out ? read_slab(tensor, &slab, dtype, &own, error) : touch_slab(tensor, &slab, error);
+        int rc = out ? read_trimmed(tensor, &slab, dtype, skipped, MIN(stop, end) - at,
+                                    out + (at - offset), buffers, error)
+                     : touch_slab(tensor, &slab, error);
         if (rc < 0)
             return rc;
-        if (out && !direct)
-            memcpy(out + (at - offset), own.slab + skipped, MIN(stop, end) - at);
         at = stop;
     }
     return 0;
