@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+import time
 import zipfile
 from collections import Counter
 
@@ -24,7 +25,7 @@ from harness.moto import MotoArchive
 from harness.node import flags
 from harness.providers import Imitation
 from harness.s3_proxy import s3_error
-from harness.scenes import assert_eio, checkpoints, listing, save_steps, tool
+from harness.scenes import assert_eio, checkpoints, listing, on_terminal, save_steps, tool
 from harness.system import BINARY, KIB, MIB
 from harness.tensors import load_export
 
@@ -235,6 +236,21 @@ def test_it_goes_on_after_an_interruption_and_reads_little(node, archive, long_r
     assert max(n for path, n in requests.items() if "/checkpoint-" in path) <= 8
     assert requests.total() < 8 * count * len(saved[1])
     assert steps_of(node.mount()) == list(range(count))
+
+
+@pytest.mark.s3
+@pytest.mark.minio
+def test_it_shows_progress_on_a_terminal(node, archive):
+    upload_run(archive, range(9), size=KIB)
+
+    def slow_records(request):
+        if request.command == "PUT" and "/records/" in request.path:
+            time.sleep(0.2)
+
+    with Imitation(archive.server, slow_records) as proxy:
+        shown = on_terminal("adopt", node.mount(endpoint=proxy.endpoint) / "run")
+        node.unmount()
+    assert "\radopting" in shown and "adopted 9" in shown
 
 
 @pytest.mark.both_archives

@@ -1,31 +1,16 @@
 """How commands find the daemon, and what they print."""
 
 import json
-import os
-import pty
 import re
 import socket
 import subprocess
-from contextlib import suppress
 
 import pytest
 
 from harness.checkpoints import read_files, save_trainer
 from harness.node import Node
+from harness.scenes import on_terminal
 from harness.system import BINARY, MIB, eventually
-
-
-def on_terminal(*args):
-    ours, theirs = pty.openpty()
-    with subprocess.Popen([BINARY, *args], stdout=theirs, stderr=theirs) as process:
-        os.close(theirs)
-        output = b""
-        with suppress(OSError):  # how a terminal reports its end
-            while chunk := os.read(ours, 4096):
-                output += chunk
-    os.close(ours)
-    assert process.returncode == 0, output
-    return output.decode()
 
 
 def exchange(node, request):

@@ -3,6 +3,7 @@
 import errno
 import mmap
 import os
+import resource
 import shutil
 import signal
 import threading
@@ -177,6 +178,13 @@ def test_what_cannot_be_exported_is_an_error_with_its_reason_in_status(mount, fi
     assert_eio(lambda: os.listdir(mount / VIEW))
     assert_eio((mount / VIEW / "model.safetensors").read_bytes)
     assert reason in mount.do("status", check=False).stdout
+
+
+@pytest.mark.plain
+def test_an_exporter_has_a_limit_on_its_memory(saved):
+    assert listing(saved / VIEW)
+    (child,) = exporters(saved)
+    assert resource.prlimit(child, resource.RLIMIT_DATA) == (8 << 30, 8 << 30)
 
 
 def test_a_killed_exporter_fails_open_files_and_is_replaced(saved):

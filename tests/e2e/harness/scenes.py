@@ -6,13 +6,14 @@ import os
 import subprocess
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from harness.checkpoints import DEFAULT_SIZE, Files, save_trainer, trainer_files, write_files
 from harness.node import Node
-from harness.system import KIB, MIB, eventually
+from harness.system import BINARY, KIB, MIB, eventually
 
 BLOCK = 4 * MIB
 # Small files, headers and records: what may move when no tensor data should.
@@ -94,3 +95,17 @@ def assert_eio(action: Callable[[], object]) -> None:
     with pytest.raises(OSError) as failure:
         action()
     assert failure.value.errno == errno.EIO, failure.value
+
+
+def on_terminal(*args: str | Path) -> str:
+    """All that `ckptfs ARGS` writes to a terminal. It must succeed."""
+    ours, theirs = os.openpty()
+    with subprocess.Popen([BINARY, *args], stdout=theirs, stderr=theirs) as process:
+        os.close(theirs)
+        output = b""
+        with suppress(OSError):  # how a terminal reports its end
+            while chunk := os.read(ours, 4096):
+                output += chunk
+    os.close(ours)
+    assert process.returncode == 0, output
+    return output.decode()

@@ -117,6 +117,15 @@ def test_a_mount_works_over_tls_with_its_own_authority(secure, new_node, scratch
     save_rename_and_recover(node.mount(endpoint=f"https://s3.localhost:{secure.port}"))
 
 
+@pytest.mark.s3
+@pytest.mark.minio
+def test_the_addressing_flag_overrides_the_variable(node):
+    node.env |= {"CKPTFS_ADDRESSING_STYLE": "sideways"}
+    assert "CKPTFS_ADDRESSING_STYLE" in node.run(*node.mount_arguments(), check=False).stderr
+    assert node.run(*node.mount_arguments(addressing_style="host"), check=False).returncode == 2
+    save_rename_and_recover(node.mount(addressing_style="path"))
+
+
 @pytest.mark.plain
 def test_other_servers_keep_the_contract_but_for_known_faults(other):
     output = Contract(other).run("*", None, {}).stdout
