@@ -5,7 +5,12 @@
 
 #include "backends/dir/dir.h"
 #include "backends/s3/s3.h"
+#include "base/clock.h"
+#include "base/parallel.h"
 #include "base/text.h"
+
+#define THROTTLE_MEMORY (10 * MINUTE)
+#define REMOVAL_WIDTH 16
 
 static void free_object(void *object)
 {
@@ -53,4 +58,36 @@ int store_list_nodes(struct store *store, const char *directory, GHashTable **no
 {
     *nodes = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, g_free);
     return store->ops->list_nodes ? store->ops->list_nodes(store, directory, *nodes, error) : 0;
+}
+
+bool store_is_throttling(const struct store *store)
+{
+    int64_t throttled_at = store->throttled_at;
+    return throttled_at && clock_steady() - throttled_at < THROTTLE_MEMORY;
+}
+
+struct removal {
+    struct store *store;
+    char *const *keys;
+};
+
+static int remove_one(void *context, size_t index, struct error *error)
+{
+    const struct removal *removal = context;
+    return removal->store->ops->remove(removal->store, removal->keys[index], NULL, error);
+}
+
+int store_remove_all(struct store *store, const GPtrArray *keys, struct error *error)
+{
+    int rc = 0;
+    for (size_t at = 0; rc == 0 && at < keys->len; at += STORE_MAX_BATCH) {
+        struct removal removal = {store, (char **)keys->pdata + at};
+        size_t count = MIN(STORE_MAX_BATCH, keys->len - at);
+        rc = store->ops->remove_batch && count > REMOVAL_WIDTH
+                 ? store->ops->remove_batch(store, removal.keys, count, error)
+                 : -EOPNOTSUPP;
+        if (rc == -EOPNOTSUPP)
+            rc = parallel_run(count, REMOVAL_WIDTH, remove_one, &removal, error);
+    }
+    return rc;
 }

@@ -36,6 +36,7 @@
 #define STORE_MAX_PART_SIZE (UINT64_C(5) << 30)
 #define STORE_MAX_KMS_KEY 2048
 #define STORE_MAX_TAGS 10
+#define STORE_MAX_BATCH 1000
 
 enum store_encryption {
     STORE_BUCKET_DEFAULT,
@@ -116,8 +117,9 @@ struct store_item {
     uint64_t size;
     int64_t modified;
     enum store_class storage;
-    unsigned writes; /* the billed requests that it took */
-    int64_t uid;     /* or -1 */
+    unsigned writes;  /* the billed requests that it took */
+    int64_t uid;      /* or -1 */
+    const char *etag; /* NULL in a directory */
 };
 
 typedef void store_visitor(void *context, const struct store_item *item);
@@ -218,6 +220,9 @@ struct store_ops {
     /* Learns the store's quirks, by writing `key` and deleting it. Unless `thorough`, only those
      * that must be known before the first write. */
     int (*probe)(struct store *store, const char *key, bool thorough, struct error *error);
+    /* Deletes up to STORE_MAX_BATCH keys with one request. -EOPNOTSUPP if the server will not, or
+     * not all of them. */
+    int (*remove_batch)(struct store *store, char *const *keys, size_t count, struct error *error);
     /* Deletes one version for good, if the store allows that. Remove the key first, or an older
      * version would take its place. */
     int (*remove_version)(struct store *store, const char *key, const char *version,
@@ -274,8 +279,14 @@ struct store {
  * created if its parent exists. Release with `ops->close`. */
 int store_open(const struct store_config *config, struct store **store, struct error *error);
 
+/* Whether the server has asked for fewer requests in the last few minutes. */
+bool store_is_throttling(const struct store *store);
+
 /* Whether every store takes `tag`, a KEY=VALUE, after the tags in `earlier`, which may be NULL. */
 int store_check_tag(const char *tag, char *const *earlier, struct error *error);
+
+/* Deletes these keys, with no condition, and in batches where the store takes them. */
+int store_remove_all(struct store *store, const GPtrArray *keys, struct error *error);
 
 /* As list_nodes, into a new table, which is empty for S3. The caller unrefs it even on failure. */
 int store_list_nodes(struct store *store, const char *directory, GHashTable **nodes,

@@ -110,6 +110,7 @@ static void cache_free(struct cache *cache)
     cold_table_free(cache->cold);
     g_queue_clear_full(&cache->fill_queue, g_free);
     g_queue_clear_full(&cache->refresh_queue, g_free);
+    g_queue_clear_full(&cache->bundle_queue, g_free);
     GHashTable *tables[] = {cache->members, cache->dirty,    cache->units_to_schedule,
                             cache->unsaved, cache->contents, cache->series,
                             cache->units,   cache->changed,  cache->folders,

@@ -85,6 +85,7 @@ static void note_held_files(struct cache *cache)
 static void account_for_files(struct cache *cache, struct unit *unit)
 {
     bool fetched = false;
+    bool any_stub = false;
     FOR_EACH (struct entry, entry, unit->sealed->entries) {
         if (entry->size < (unit_is_save(unit) ? SMALL_FILE : 1))
             continue;
@@ -98,7 +99,9 @@ static void account_for_files(struct cache *cache, struct unit *unit)
             held_link(cache->disk, fd, &entry->content) == 0)
             held = held_look(cache->disk, &entry->content);
         fetched |= held.local_bytes >= MIN(entry->size, SMALL_FILE);
+        any_stub |= held.stub;
     }
+    unit->stubless = !any_stub && !unit_is_evicted(unit);
     if (fetched)
         unit_note_fetched(cache, unit);
 }

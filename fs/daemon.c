@@ -7,6 +7,7 @@
 #include "fs/daemon.h"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -368,6 +369,10 @@ static int run_in_background(const struct daemon_config *config, struct error *e
 
 int daemon_run(const struct daemon_config *config, struct error *error)
 {
+    /* Otherwise glibc raises both limits to the largest buffer that has been freed, and each of our
+     * many threads can then keep that much. */
+    mallopt(M_MMAP_THRESHOLD, 2 << 20);
+    mallopt(M_TRIM_THRESHOLD, 4 << 20);
     int rc = check_nesting(&config->cache, error);
     if (rc == 0)
         rc = check_mountpoint(config->cache.mountpoint, error);

@@ -114,16 +114,6 @@ static void on_release(fuse_req_t req, G_GNUC_UNUSED fuse_ino_t id, struct fuse_
     fuse_reply_err(req, 0);
 }
 
-static int await_range(fuse_req_t req, fuse_ino_t id, const struct fuse_file_info *info,
-                       off_t offset, size_t length)
-{
-    struct cache_file *file = handle_of(info)->file;
-    if (cache_file_is_local(file))
-        return 0;
-    struct request request = request_begin(req, id);
-    return cache_file_await(&request.call, file, (uint64_t)offset, length);
-}
-
 static void reply_bytes(void *req, const void *data, size_t length)
 {
     fuse_reply_buf(req, data, length);
@@ -138,7 +128,7 @@ static void on_read(fuse_req_t req, fuse_ino_t id, size_t size, off_t offset,
     bool exported = cache_file_is_exported(handle->file);
     int rc = exported ? cache_file_read(&request.call, handle->file, (uint64_t)offset, size,
                                         reply_bytes, req)
-                      : await_range(req, id, info, offset, size);
+                      : cache_file_await(&request.call, handle->file, (uint64_t)offset, size);
     if (rc < 0)
         fuse_reply_err(req, -rc);
     if (rc < 0 || exported)
@@ -182,10 +172,12 @@ static void on_copy_file_range(fuse_req_t req, fuse_ino_t from_id, off_t from_of
                                off_t to_offset, struct fuse_file_info *to, size_t length, int flags)
 {
     length = MIN(length, COPY_LIMIT);
+    struct request request = request_begin(req, from_id);
+    struct cache_file *source = handle_of(from)->file;
     /* The kernel then copies it with reads and writes. */
-    int rc = cache_file_is_exported(handle_of(from)->file)
+    int rc = cache_file_is_exported(source)
                  ? -EOPNOTSUPP
-                 : await_range(req, from_id, from, from_offset, length);
+                 : cache_file_await(&request.call, source, (uint64_t)from_offset, length);
     if (rc == 0)
         rc = or_errno(copy_file_range(descriptor(from), &from_offset, descriptor(to), &to_offset,
                                       length, (unsigned)flags));

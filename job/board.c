@@ -150,11 +150,6 @@ struct board *board_copy(const struct board *board)
     return copy;
 }
 
-struct board *board_ref(struct board *board)
-{
-    return g_atomic_rc_box_acquire(board);
-}
-
 static void clear_board(void *box)
 {
     struct board *board = box;

@@ -96,7 +96,6 @@ struct notice *notice_from_json(json_t *json, const char *run);
 
 struct board *board_new(const char *run, const struct token *job, unsigned nodes);
 struct board *board_copy(const struct board *board);
-struct board *board_ref(struct board *board);
 /* Accepts NULL. */
 void board_unref(struct board *board);
 

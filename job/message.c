@@ -1,8 +1,6 @@
 #include "job/message.h"
 
-#include "backends/archive/object.h"
 #include "base/crc32c.h"
-#include "base/parallel.h"
 #include "base/path.h"
 #include "base/scope.h"
 
@@ -96,22 +94,12 @@ int message_list(struct store *store, const char *folder, GPtrArray **objects, s
     return store->ops->list(store, folder, *objects, unused, error);
 }
 
-struct removal {
-    struct store *store;
-    const GPtrArray *objects;
-};
-
-static int remove_one(void *context, size_t index, struct error *error)
-{
-    const struct removal *removal = context;
-    const struct store_object *object = removal->objects->pdata[index];
-    return removal->store->ops->remove(removal->store, object->key, NULL, error);
-}
-
 int message_remove_all(struct store *store, const GPtrArray *objects, struct error *error)
 {
-    return parallel_run(objects->len, ARCHIVE_WIDTH, remove_one, &(struct removal){store, objects},
-                        error);
+    g_autoptr(GPtrArray) keys = g_ptr_array_new();
+    FOR_EACH (struct store_object, object, objects)
+        g_ptr_array_add(keys, object->key);
+    return store_remove_all(store, keys, error);
 }
 
 char *message_name_ranks(const GArray *ranks, const GPtrArray *names)

@@ -65,8 +65,11 @@ static int add_uploads(struct taking *taking, const char *key, struct error *err
     g_autoptr(GPtrArray) uploads = store_upload_array_new();
     int rc = taking->store->ops->list_uploads(taking->store, key, uploads, error);
     FOR_EACH (struct store_upload, upload, uploads) {
-        struct store_item item = {upload->key, upload->bytes, upload->active, upload->storage, 0,
-                                  -1};
+        struct store_item item = {.key = upload->key,
+                                  .size = upload->bytes,
+                                  .modified = upload->active,
+                                  .storage = upload->storage,
+                                  .uid = -1};
         if (rc == 0 && g_hash_table_add(taking->seen, g_string_chunk_insert(
                                                           taking->inventory->strings, upload->id)))
             add_stored_data(taking->inventory, &item, CONTENT_UNFINISHED);

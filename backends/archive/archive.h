@@ -41,6 +41,8 @@ int archive_list(struct store *store, const char *directory, GHashTable *known,
  * are left unread. */
 int archive_list_sparingly(struct store *store, const char *directory, GHashTable *known,
                            struct listing *listing, struct error *error);
+/* An empty table for `known`. */
+GHashTable *listing_records_new(void);
 void listing_clear(struct listing *listing);
 /* Gives another tool's file or directory the owner and mode that it has in a directory archive. */
 void listing_take_owner(const struct listing *listing, struct entry *entry);
@@ -106,6 +108,7 @@ struct tidying {
     int64_t now;
     GHashTable *needed; /* ids of entries whose objects must not be deleted yet; may be NULL */
     GHashTable *copied; /* ids of entries whose bytes another object has; may be NULL */
+    bool vacates;       /* something else now has the save's name, so no object may stay there */
 };
 
 /* Deletes what `*record` no longer needs, then moves current objects to their own paths and all

@@ -11,9 +11,12 @@
 #include <errno.h>
 
 #include "backends/archive/archive.h"
+#include "backends/archive/bundle.h"
+#include "backends/archive/husk.h"
 #include "backends/archive/object.h"
 #include "backends/archive/reference.h"
 #include "backends/archive/tags.h"
+#include "backends/archive/tidy.h"
 #include "base/parallel.h"
 #include "base/path.h"
 #include "base/scope.h"
@@ -353,6 +356,13 @@ int archive_shift(struct store *store, struct record **record, const struct toke
         FOR_EACH (struct entry, entry, leaving->entries)
             if (entry->type == ENTRY_DIRECTORY)
                 rc = rc ?: archive_remove_marker(store, (*record)->directory, entry->path, error);
+    g_autofree char *inside = leaving && leaving->kind == KIND_DIRECTORY
+                                  ? record_own_key(*record, manifest_first(leaving))
+                                  : NULL;
+    if (inside)
+        rc = rc ?: bundle_remove_all(store, inside, error);
+    if (leaving && to == MANIFEST_TRASH && archive_leaves_in_place(store, *record, leaving))
+        rc = rc ?: husk_mark(store, (*record)->directory, "", error);
     struct shift shift = {id, from, to, expires};
     return rc ?: record_update(store, record, shift_manifest, &shift, error);
 }

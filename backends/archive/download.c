@@ -1,6 +1,7 @@
 #include "backends/archive/download.h"
 
 #include <errno.h>
+#include <fcntl.h>
 
 #include "backends/archive/blocks.h"
 #include "base/clock.h"
@@ -14,40 +15,68 @@
  * much still stays in the processor's cache. */
 #define WRITE_SIZE ((size_t)512 << 10)
 
-/* Slices multiply the requests, so a store that throttles is given none for this long. */
-#define SPARING_TIME (10 * MINUTE)
-
+/* One request. */
 struct slice {
-    const struct download *download;
+    struct attempt *attempt;
     uint64_t offset;
     uint64_t length;
-    uint32_t crc;
-    char *buffer; /* the bytes since the last multiple of WRITE_SIZE */
+    uint64_t checked; /* bytes of blocks that have arrived, which a retry must not write again */
+    uint32_t crc;     /* of the bytes after those */
+    char *buffer;     /* the bytes since the last multiple of WRITE_SIZE */
+    int64_t began;    /* when its first byte came */
+    int64_t duration;
 };
 
 struct attempt {
     struct store *store;
+    const struct entry *entry;
+    struct download *download;
     struct slice slices[DOWNLOAD_MAX_SLICES];
 };
 
-/* `end` counts from the slice's start. */
-static int deliver(struct slice *slice, const char *data, size_t length, uint64_t end)
+static bool is_sound(const struct entry *entry, uint64_t block, uint32_t crc)
 {
-    const struct download *download = slice->download;
-    slice->crc = crc32c_extend(end == length ? 0 : slice->crc, data, length);
-    if (download->fd < 0)
-        return 0;
+    return !entry->crcs || crc == blocks_crc(entry, block);
+}
+
+static int write_piece(const struct slice *slice, const char *data, size_t length, uint64_t start)
+{
+    const struct download *download = slice->attempt->download;
     if (download->writing)
         pthread_mutex_lock(download->writing);
-    int rc = file_write_exactly(download->fd, data, length, slice->offset + end - length);
+    /* Otherwise ext4 accounts for each page separately, which costs more than copying it. */
+    if (start == 0 && slice->length > WRITE_SIZE)
+        (void)fallocate(download->fd, FALLOC_FL_KEEP_SIZE, (off_t)slice->offset,
+                        (off_t)slice->length);
+    int rc = file_write_exactly(download->fd, data, length, slice->offset + start);
     if (download->writing)
         pthread_mutex_unlock(download->writing);
     return rc;
 }
 
+/* `end` counts from the slice's start. */
+static int deliver(struct slice *slice, const char *data, size_t length, uint64_t end)
+{
+    struct download *download = slice->attempt->download;
+    if (end <= slice->checked)
+        return 0;
+    slice->crc = crc32c_extend(end - length == slice->checked ? 0 : slice->crc, data, length);
+    int rc = download->fd < 0 ? 0 : write_piece(slice, data, length, end - length);
+    if (rc < 0 || download->more == 0 || end % BLOCK_BYTES != 0)
+        return rc;
+    if (!is_sound(slice->attempt->entry, download->block, slice->crc))
+        return -EBADMSG;
+    download->arrived(download);
+    download->block++;
+    download->more--;
+    slice->checked = end;
+    return 0;
+}
+
 static int receive(void *context, uint64_t position, const void *data, size_t length)
 {
     struct slice *slice = context;
+    slice->began = position == 0 ? clock_steady() : slice->began;
     int rc = 0;
     for (size_t done = 0, count; rc == 0 && done < length; done += count) {
         size_t held = (position + done) % WRITE_SIZE;
@@ -67,48 +96,56 @@ static int read_slice(void *context, size_t index, struct error *error)
 {
     struct attempt *attempt = context;
     struct slice *slice = &attempt->slices[index];
-    const struct entry *entry = slice->download->entry;
+    const struct entry *entry = attempt->entry;
     /* Require the ETag only if there are no checksums. In a copy of the archive the ETags differ,
      * but the checksums still match. */
     const char *etag = entry->crcs ? NULL : entry->etag;
     g_autofree char *buffer = g_malloc(MIN(WRITE_SIZE, slice->length));
     slice->buffer = buffer;
-    return attempt->store->ops->read(attempt->store, entry->key, etag, slice->offset, slice->length,
-                                     receive, slice, error);
-}
-
-static int read_once(struct store *store, const struct download *download, uint32_t *crc,
-                     struct error *error)
-{
-    uint64_t offset = download->block * download->entry->block_size;
-    uint64_t length = blocks_length(download->entry, download->block);
-    int64_t throttled_at = store->throttled_at;
-    bool sparing = throttled_at && clock_steady() - throttled_at < SPARING_TIME;
-    unsigned wanted = sparing ? 1 : CLAMP(download->slices, 1, DOWNLOAD_MAX_SLICES);
-    uint64_t size = divide_up(divide_up(length, wanted), WRITE_SIZE) * WRITE_SIZE;
-    struct attempt attempt = {.store = store};
-    unsigned count = 0;
-    for (uint64_t at = 0; at < length; at += size)
-        attempt.slices[count++] =
-            (struct slice){.download = download, .offset = offset + at, MIN(size, length - at)};
-
-    int rc = parallel_run(count, count, read_slice, &attempt, error);
-    *crc = 0;
-    for (unsigned i = 0; i < count; i++)
-        *crc = crc32c_join(*crc, attempt.slices[i].crc, attempt.slices[i].length);
+    int rc = attempt->store->ops->read(attempt->store, entry->key, etag, slice->offset,
+                                       slice->length, receive, slice, error);
+    slice->duration = clock_steady() - slice->began;
     return rc;
 }
 
-int download_block(struct store *store, const struct download *download, struct error *error)
+static int read_once(struct store *store, const struct entry *entry, struct download *download,
+                     struct error *error)
 {
-    const struct entry *entry = download->entry;
-    for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
-        uint32_t crc;
-        int rc = read_once(store, download, &crc, error);
-        if (download->crc)
-            *download->crc = crc;
-        if (rc < 0 || !entry->crcs || crc == blocks_crc(entry, download->block))
+    uint64_t offset = download->block * entry->block_size;
+    uint64_t length =
+        download->more * BLOCK_BYTES + blocks_length(entry, download->block + download->more);
+    bool whole = download->more > 0 || store_is_throttling(store);
+    unsigned wanted = whole ? 1 : CLAMP(download->slices, 1, DOWNLOAD_MAX_SLICES);
+    uint64_t size = divide_up(divide_up(length, wanted), WRITE_SIZE) * WRITE_SIZE;
+    struct attempt attempt = {.store = store, .entry = entry, .download = download};
+    unsigned count = 0;
+    for (uint64_t at = 0; at < length; at += size)
+        attempt.slices[count++] =
+            (struct slice){.attempt = &attempt, .offset = offset + at, MIN(size, length - at)};
+
+    int rc = parallel_run(count, count, read_slice, &attempt, error);
+    if (rc < 0)
+        return rc;
+    int64_t duration = 1;
+    download->crc = 0;
+    for (const struct slice *slice = attempt.slices; slice < attempt.slices + count; slice++) {
+        download->crc = crc32c_join(download->crc, slice->crc, slice->length - slice->checked);
+        duration += slice->duration;
+    }
+    if (length >= BLOCK_BYTES)
+        download->block_time = (int64_t)divide_up((uint64_t)duration, length / BLOCK_BYTES);
+    return is_sound(entry, download->block, download->crc) ? 0 : -EBADMSG;
+}
+
+int download_blocks(struct store *store, const struct entry *entry, struct download *download,
+                    struct error *error)
+{
+    for (int mismatches = 0; mismatches < ATTEMPTS;) {
+        uint64_t first = download->block;
+        int rc = read_once(store, entry, download, error);
+        if (rc != -EBADMSG)
             return rc;
+        mismatches = download->block == first ? mismatches + 1 : 1;
     }
     return error_set(error, -EBADMSG,
                      "%s/%s does not match its checksum at byte %" G_GUINT64_FORMAT,

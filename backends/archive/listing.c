@@ -4,8 +4,9 @@
 #include <errno.h>
 
 #include "backends/archive/archive.h"
+#include "backends/archive/bundle.h"
+#include "backends/archive/husk.h"
 #include "backends/archive/object.h"
-#include "backends/archive/reference.h"
 #include "base/parallel.h"
 #include "base/path.h"
 #include "base/scope.h"
@@ -19,6 +20,7 @@ struct lister {
     const char *directory;
     const struct listing *listing;
     GHashTable *known;
+    GHashTable *bundled; /* like `known`; NULL unless the directory has bundles */
     GHashTable *claimed; /* names in the directory that records account for */
 
     GPtrArray *objects;
@@ -37,13 +39,30 @@ static bool is_usable_name(const char *name)
     return path_is_plain(name) && !strchr(name, '/') && g_utf8_validate(name, -1, NULL);
 }
 
+static struct record *find_unchanged(GHashTable *records, const struct store_object *object)
+{
+    struct record *record = records ? g_hash_table_lookup(records, object->key) : NULL;
+    return record && g_strcmp0(record->etag, object->etag) == 0 ? record : NULL;
+}
+
 static bool reuse_known(struct lister *lister, size_t index)
 {
     const struct store_object *object = lister->objects->pdata[index];
-    struct record *known = lister->known ? g_hash_table_lookup(lister->known, object->key) : NULL;
-    if (known && g_strcmp0(known->etag, object->etag) == 0)
-        lister->found[index] = record_ref(known);
-    return lister->found[index] != NULL;
+    struct record *known =
+        find_unchanged(lister->known, object) ?: find_unchanged(lister->bundled, object);
+    lister->found[index] = known ? record_ref(known) : NULL;
+    return known != NULL;
+}
+
+static int read_bundles(struct lister *lister, const GPtrArray *records, struct error *error)
+{
+    g_autoptr(GHashTable) wanted = g_hash_table_new(g_str_hash, g_str_equal);
+    FOR_EACH (struct store_object, object, records)
+        if (!find_unchanged(lister->known, object))
+            g_hash_table_insert(wanted, object->key, object);
+    return lister->bundled && g_hash_table_size(wanted) >= BUNDLE_FROM
+               ? bundle_read(lister->store, lister->directory, wanted, lister->bundled, error)
+               : 0;
 }
 
 static int read_record(void *context, size_t index, struct error *error)
@@ -135,6 +154,11 @@ static void free_object(void *object)
     g_free(object);
 }
 
+GHashTable *listing_records_new(void)
+{
+    return g_hash_table_new_full(g_str_hash, g_str_equal, g_free, (GDestroyNotify)record_unref);
+}
+
 GHashTable *listing_objects_new(void)
 {
     return g_hash_table_new_full(g_str_hash, g_str_equal, NULL, free_object);
@@ -176,7 +200,8 @@ static int read_records(struct lister *lister, const GPtrArray *directories, GPt
                         struct listing *listing, struct error *error)
 {
     g_autoptr(GHashTable) taken = take_deferrable(lister, directories, records);
-    int rc = read_all(lister, records, read_record, listing->records, error);
+    int rc = read_bundles(lister, records, error)
+                 ?: read_all(lister, records, read_record, listing->records, error);
     FOR_EACH (struct record, record, listing->records)
         claim_all(lister, record);
 
@@ -193,12 +218,12 @@ static int read_records(struct lister *lister, const GPtrArray *directories, GPt
     return rc < 0 ? rc : read_all(lister, contested, read_record, listing->records, error);
 }
 
-/* 1 if the directory holds only objects that have been renamed away. `marks` is the listing of its
+/* 1 if the directory holds only objects that were left behind. `marks` is the listing of its
  * parent's records. */
 static int is_husk(struct store *store, const char *directory, GHashTable *marks,
                    struct error *error)
 {
-    g_autofree char *key = reference_husk_key(directory);
+    g_autofree char *key = husk_key(directory);
     if (!g_hash_table_contains(marks, key))
         return 0;
     __attribute__((cleanup(listing_clear))) struct listing inside = {0};
@@ -262,14 +287,17 @@ static int list(struct store *store, const char *directory, GHashTable *known, b
     g_autoptr(GPtrArray) objects = store_object_array_new();
     g_autoptr(GPtrArray) records = store_object_array_new();
     g_autoptr(GPtrArray) directories = g_ptr_array_new_with_free_func(g_free);
-    g_autoptr(GPtrArray) unused = g_ptr_array_new_with_free_func(g_free);
+    g_autoptr(GPtrArray) subfolders = g_ptr_array_new_with_free_func(g_free);
     g_autoptr(GPtrArray) none = g_ptr_array_new();
     g_autofree char *folder = record_folder(directory);
     int rc = store->ops->list(store, directory, objects, directories, error);
     if (rc == 0)
         rc = store_list_nodes(store, directory, &listing->nodes, error);
     if (rc == 0)
-        rc = store->ops->list(store, folder, records, unused, error);
+        rc = store->ops->list(store, folder, records, subfolders, error);
+    g_autoptr(GHashTable) bundled = listing_records_new();
+    if (g_ptr_array_find_with_equal_func(subfolders, BUNDLE_FOLDER, g_str_equal, NULL))
+        lister.bundled = bundled;
     if (rc == 0)
         rc = read_records(&lister, sparingly ? directories : none, records, listing, error);
     if (rc < 0)

@@ -39,8 +39,7 @@ int object_check_written(struct store *store, int rc, const char *key, const str
 int object_read_block(struct store *store, const struct entry *entry, uint64_t block, int fd,
                       struct error *error)
 {
-    return download_block(store, &(struct download){.entry = entry, .block = block, .fd = fd},
-                          error);
+    return download_blocks(store, entry, &(struct download){.block = block, .fd = fd}, error);
 }
 
 /* `*etag` is the object's ETag now. */

@@ -8,7 +8,6 @@
 #include "base/path.h"
 #include "base/scope.h"
 
-#define DATA_FOLDER ARCHIVE_OWN "/data"
 #define PART_INFIX "/part/"
 #define UPDATE_ATTEMPTS 16
 /* A record that is made and deleted meanwhile also looks unchanged. */
@@ -44,11 +43,18 @@ struct record *record_new(const char *directory, const char *name)
 
 struct record *record_copy(const struct record *record)
 {
+    struct record *copy = record_copy_bare(record);
+    FOR_EACH (struct manifest, manifest, record->manifests)
+        g_ptr_array_add(copy->manifests, manifest_copy(manifest));
+    return copy;
+}
+
+struct record *record_copy_bare(const struct record *record)
+{
     struct record *copy = record_new(record->directory, record->name);
     copy->etag = g_strdup(record->etag);
     copy->sequence = record->sequence;
-    FOR_EACH (struct manifest, manifest, record->manifests)
-        g_ptr_array_add(copy->manifests, manifest_copy(manifest));
+    copy->bundled = record->bundled;
     FOR_EACH (struct garbage, garbage, record->garbage)
         record_add_garbage(copy, garbage->key, &garbage->id, garbage->etag)->owner =
             g_strdup(garbage->owner);
@@ -117,6 +123,16 @@ GHashTable *record_files(const struct record *record)
             FOR_EACH (struct entry, entry, manifest->entries)
                 if (entry->type == ENTRY_FILE && entry->etag && manifest->state != MANIFEST_INTENT)
                     g_hash_table_insert(files, entry->id.text, entry);
+    return files;
+}
+
+GHashTable *record_index_files(const struct record *record, bool only_current)
+{
+    GHashTable *files = g_hash_table_new(g_str_hash, g_str_equal);
+    FOR_EACH (struct manifest, manifest, record->manifests)
+        FOR_EACH (struct entry, entry, manifest->entries)
+            if (entry->type == ENTRY_FILE && (!only_current || manifest->state == MANIFEST_CURRENT))
+                g_hash_table_insert(files, entry->id.text, entry);
     return files;
 }
 
@@ -318,11 +334,11 @@ int record_from_json(json_t *json, enum json_form form, struct record **record, 
     return rc;
 }
 
-static int parse_record(const char *key, GBytes *data, struct record **record, struct error *error)
+static int parse_text(const char *key, const char *text, size_t length, struct record **record,
+                      struct error *error)
 {
     json_error_t problem;
-    json_auto_t *json =
-        json_loadb(g_bytes_get_data(data, NULL), g_bytes_get_size(data), 0, &problem);
+    json_auto_t *json = json_loadb(text, length, 0, &problem);
     if (!json)
         return error_set(error, -EBADMSG, "%s", problem.text);
     auto_record struct record *parsed = NULL;
@@ -338,17 +354,17 @@ static int parse_record(const char *key, GBytes *data, struct record **record, s
 
 /* A listing reads many records at once. To bound memory, large ones are parsed one at a time, and
  * the freed memory is returned to the system after each. */
-static int parse_within_limits(const char *key, GBytes *data, struct record **record,
-                               struct error *error)
+int record_parse(const char *key, const char *text, size_t length, struct record **record,
+                 struct error *error)
 {
     static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
-    size_t weight = json_weight(g_bytes_get_data(data, NULL), g_bytes_get_size(data));
+    size_t weight = json_weight(text, length);
     if (weight > RECORD_MAX_WEIGHT)
         return error_set(error, -EBADMSG, "it holds more values than a record may");
     if (weight < HEAVY_WEIGHT)
-        return parse_record(key, data, record, error);
+        return parse_text(key, text, length, record, error);
     LOCK_SCOPE(&turn);
-    int rc = parse_record(key, data, record, error);
+    int rc = parse_text(key, text, length, record, error);
     malloc_trim(0);
     return rc;
 }
@@ -360,7 +376,7 @@ int record_read(struct store *store, const char *key, struct record **record, st
     int rc = store->ops->get(store, key, RECORD_MAX_SIZE, &data, &etag, error);
     if (rc < 0)
         return rc;
-    rc = parse_within_limits(key, data, record, error);
+    rc = record_parse(key, g_bytes_get_data(data, NULL), g_bytes_get_size(data), record, error);
     if (rc < 0)
         return error_prefix(error, rc, "cannot use the record %s/%s", store->location, key);
     (*record)->etag = g_steal_pointer(&etag);
@@ -385,6 +401,7 @@ static int write_record(struct store *store, struct record *record, struct error
         return store->ops->remove(store, key, replaced, error);
 
     record->sequence++;
+    record->bundled = false;
     json_auto_t *json = record_to_json(record, FORM_ARCHIVE);
     g_autofree char *text = json_dumps(json, JSON_COMPACT);
     if (!text)

@@ -19,6 +19,7 @@
 #define RECORD_VERSION 2
 #define ARCHIVE_OWN ".ckptfs"
 #define RECORD_FOLDER ARCHIVE_OWN "/records"
+#define DATA_FOLDER ARCHIVE_OWN "/data"
 #define RECORD_LOOSE_SUFFIX "/file"
 #define CONFLICT_FOLDER ARCHIVE_OWN "/conflicts"
 #define TRIAL_FOLDER ARCHIVE_OWN "/doctor"
@@ -54,6 +55,7 @@ struct record {
     char *name;       /* of the save or symlink; a directory's ends in a slash */
     char *etag;       /* NULL if it is not in the store */
     int64_t sequence; /* counts changes, so that no two versions are alike */
+    bool bundled;     /* this version came from a bundle */
     GPtrArray *manifests;
     GPtrArray *garbage;
     GPtrArray *references;
@@ -61,6 +63,8 @@ struct record {
 
 struct record *record_new(const char *directory, const char *name);
 struct record *record_copy(const struct record *record);
+/* Without its manifests. */
+struct record *record_copy_bare(const struct record *record);
 struct record *record_ref(struct record *record);
 /* Accepts NULL. */
 void record_unref(struct record *record);
@@ -78,6 +82,8 @@ struct manifest *record_find_id(const struct record *record, const struct token 
 struct manifest *record_find_round(const struct record *record, const struct token *round);
 /* The files that have been committed, by id. The caller unrefs the table. */
 GHashTable *record_files(const struct record *record);
+/* The same for the files of all manifests, committed or not, or of the current one alone. */
+GHashTable *record_index_files(const struct record *record, bool only_current);
 /* Moves a manifest to another state. If it was current, the conflicting files that other nodes
  * wrote in the same round go to the trash. */
 void record_retire(struct record *record, struct manifest *manifest, enum manifest_state state,
@@ -105,6 +111,10 @@ json_t *record_to_json(const struct record *record, enum json_form form);
 /* `json` is untrusted. -EPROTONOSUPPORT for a newer version, -EBADMSG for damage. */
 int record_from_json(json_t *json, enum json_form form, struct record **record,
                      struct error *error);
+
+/* The same for the text of the object at `key`. The result has no ETag. */
+int record_parse(const char *key, const char *text, size_t length, struct record **record,
+                 struct error *error);
 
 /* These block on the store. -ENOENT if there is nothing at `key`. */
 int record_read(struct store *store, const char *key, struct record **record, struct error *error);

@@ -1,6 +1,7 @@
 #include "backends/archive/reference.h"
 
-#include "backends/archive/tidy.h"
+#include "backends/archive/husk.h"
+#include "backends/archive/sweep.h"
 #include "base/path.h"
 #include "base/scope.h"
 
@@ -49,42 +50,6 @@ void reference_assign(struct entry *entry, const struct origin *origin)
     entry_set_object(entry, origin->entry);
     entry->owner = entry->owner ?: record_key(record->directory, name);
     entry->stays = true;
-}
-
-char *reference_husk_key(const char *directory)
-{
-    g_autofree char *parent = path_parent(directory);
-    g_autofree char *folder = record_folder(parent);
-    return record_hashed_key(folder, path_name(directory), ".husk");
-}
-
-/* Those above `destination` stay in view anyway. */
-static int mark_husks(struct store *store, const char *directory, const char *destination,
-                      struct error *error)
-{
-    if (path_within(destination, directory))
-        return 0;
-    g_autofree char *key = reference_husk_key(directory);
-    g_autofree char *parent = path_parent(directory);
-    g_autofree char *etag = NULL;
-    auto_object struct store_object object = {0};
-    int rc = store->ops->head(store, key, &object, error);
-    if (rc == -ENOENT)
-        rc = store->ops->put(store, key, &(struct store_body){.data = ""}, &(struct store_write){0},
-                             &etag, error);
-    return rc ?: mark_husks(store, parent, destination, error);
-}
-
-static int unmark_husks(struct store *store, const char *directory, struct error *error)
-{
-    g_autoptr(GPtrArray) objects = store_object_array_new();
-    g_autoptr(GPtrArray) directories = g_ptr_array_new_with_free_func(g_free);
-    int rc = *directory ? store->ops->list(store, directory, objects, directories, error) : 0;
-    if (rc < 0 || !*directory || objects->len + directories->len > 0)
-        return rc;
-    g_autofree char *key = reference_husk_key(directory);
-    g_autofree char *parent = path_parent(directory);
-    return store->ops->remove(store, key, NULL, error) ?: unmark_husks(store, parent, error);
 }
 
 /* The objects that a record owns, by key, each as a reference that has no referrer. */
@@ -150,7 +115,7 @@ int reference_make(struct store *store, struct record **record, const GPtrArray 
         int rc = reference_record_loose(store, origin->record, error);
         if (rc == 0 && owner == &other)
             rc = record_read(store, first->owner, &other, error);
-        rc = rc ?: mark_husks(store, (*owner)->directory, (*record)->directory, error)
+        rc = rc ?: husk_mark(store, (*owner)->directory, (*record)->directory, error)
                     ?: record_update(store, owner, add_references, group, error);
         if (rc < 0)
             return rc == -ENOENT ? OBJECT_GONE : rc;
@@ -191,9 +156,9 @@ int reference_drop(struct store *store, const GPtrArray *garbage, struct error *
         rc = rc ?: record_update(store, &owner, remove_references, group, error);
         /* Only after a change, since records can refer to one another. */
         if (rc == 0 && owner->references->len != before)
-            rc = archive_sweep(store, &owner, NULL, error);
+            rc = archive_sweep(store, &owner, NULL, false, error);
         if (rc == 0 && owner->references->len == 0)
-            rc = unmark_husks(store, owner->directory, error);
+            rc = husk_unmark(store, owner->directory, error);
         if (rc < 0)
             return rc;
     }

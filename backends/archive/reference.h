@@ -27,7 +27,3 @@ int reference_make(struct store *store, struct record **record, const GPtrArray 
 /* For those of the record's `garbage` that name an owner. It deletes each object that nothing else
  * needs. */
 int reference_drop(struct store *store, const GPtrArray *garbage, struct error *error);
-
-/* A renamed directory leaves such objects behind, which would make it seem to exist still. This key
- * tells a listing to look whether it holds anything else. The caller frees it. */
-char *reference_husk_key(const char *directory);

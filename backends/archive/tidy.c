@@ -8,7 +8,7 @@
  * A move is a copy, one change of the record, and then the old key is garbage. So every manifest
  * can be read whole at every moment. No object moves that has left standard storage: it may be
  * cold, and a copy would cost its retrieval and the rest of its minimum duration. Where moves are
- * dear, step 3 frees only the paths that step 4 wants.
+ * dear, and for a directory of many files, step 3 frees only the paths that step 4 wants.
  */
 #include "backends/archive/tidy.h"
 
@@ -16,8 +16,10 @@
 #include <stdatomic.h>
 
 #include "backends/archive/archive.h"
+#include "backends/archive/husk.h"
 #include "backends/archive/object.h"
 #include "backends/archive/reference.h"
+#include "backends/archive/sweep.h"
 #include "backends/archive/tags.h"
 #include "base/clock.h"
 #include "base/parallel.h"
@@ -38,21 +40,10 @@ static bool is_finished(const struct manifest *manifest, const struct tidying *t
     return true;
 }
 
-/* Entry ids to entries: those of the current manifest, or those of all. */
-static GHashTable *index_files(const struct record *record, bool only_current)
-{
-    GHashTable *files = g_hash_table_new(g_str_hash, g_str_equal);
-    FOR_EACH (struct manifest, manifest, record->manifests)
-        FOR_EACH (struct entry, entry, manifest->entries)
-            if (entry->type == ENTRY_FILE && (!only_current || manifest->state == MANIFEST_CURRENT))
-                g_hash_table_insert(files, entry->id.text, entry);
-    return files;
-}
-
 /* Turns the objects that only these manifests had into garbage. */
 static int discard(struct record *record, const GPtrArray *dropped)
 {
-    g_autoptr(GHashTable) seen = index_files(record, false);
+    g_autoptr(GHashTable) seen = record_index_files(record, false);
     g_autoptr(GHashTable) referred = record_referred_keys(record);
     FOR_EACH (struct manifest, manifest, dropped)
         FOR_EACH (struct entry, entry, manifest->entries) {
@@ -74,84 +65,95 @@ static int discard(struct record *record, const GPtrArray *dropped)
     return dropped->len > 0;
 }
 
-static int drop_finished(struct record *record, void *context, struct error *error G_GNUC_UNUSED)
+static bool is_crowded(const struct record *record, const struct manifest *manifest)
 {
+    return manifest->entries->len > MANY_FILES &&
+           g_str_equal(manifest_first(manifest)->path, record->name);
+}
+
+bool archive_leaves_in_place(const struct store *store, const struct record *record,
+                             const struct manifest *manifest)
+{
+    return store_moves_are_dear(store) || is_crowded(record, manifest);
+}
+
+/* The manifests to take out of a record: those that are finished, or else the `doomed` of the
+ * version that was `judged`. */
+struct dropping {
+    const struct store *store;
+    const struct tidying *tidying;
+    const struct record *judged;
+    const GPtrArray *doomed;
+    bool fresh;    /* the result: all of the record's garbage is from this change */
+    bool in_place; /* and some of it was left in place as trash */
+};
+
+static bool is_doomed(const struct dropping *dropping, const struct record *record,
+                      const struct manifest *manifest)
+{
+    if (dropping->tidying)
+        return is_finished(manifest, dropping->tidying);
+    FOR_EACH (struct manifest, doomed, dropping->doomed)
+        if (token_equal(&doomed->id, &manifest->id))
+            return g_strcmp0(record->etag, dropping->judged->etag) == 0;
+    return false;
+}
+
+static int drop_manifests(struct record *record, void *context, struct error *error G_GNUC_UNUSED)
+{
+    struct dropping *dropping = context;
     g_autoptr(GPtrArray) dropped = manifest_array_new();
-    for (guint i = record->manifests->len; i-- > 0;)
-        if (is_finished(record->manifests->pdata[i], context))
-            g_ptr_array_add(dropped, g_ptr_array_steal_index(record->manifests, i));
+    dropping->fresh = record->garbage->len == 0;
+    for (guint i = record->manifests->len; i-- > 0;) {
+        const struct manifest *manifest = record->manifests->pdata[i];
+        if (!is_doomed(dropping, record, manifest))
+            continue;
+        dropping->in_place |= manifest->state == MANIFEST_TRASH &&
+                              archive_leaves_in_place(dropping->store, record, manifest);
+        g_ptr_array_add(dropped, g_ptr_array_steal_index(record->manifests, i));
+    }
     return discard(record, dropped);
 }
 
-struct sweep {
-    struct store *store;
-    GPtrArray *garbage;
-    GHashTable *live;
-    GHashTable *copied;
-};
-
-static int delete_garbage(void *context, size_t index, struct error *error)
+static int drop_and_sweep(struct store *store, struct record **record, struct dropping *dropping,
+                          struct error *error)
 {
-    const struct sweep *sweep = context;
-    struct store *store = sweep->store;
-    const struct garbage *garbage = sweep->garbage->pdata[index];
-    if (garbage->owner)
-        return 0;
-    auto_object struct store_object object = {0};
-    int rc = store->ops->head(store, garbage->key, &object, error);
-    if (rc == -ENOENT)
-        return garbage->etag ? 0 : store->ops->upload_abort(store, garbage->key, NULL, error);
-    /* Identify the object by the id in its note if it has one, because two objects with the same
-     * bytes can have the same ETag. */
-    if (rc < 0 || !(object.note ? object_has_id(&object, &garbage->id)
-                                : g_strcmp0(object.etag, garbage->etag) == 0))
-        return rc;
-    rc = store->ops->remove(store, garbage->key, object.etag, error);
-
-    /* A versioned bucket would go on billing it. Only a version that has a copy is deleted. */
-    const struct entry *moved = g_hash_table_lookup(sweep->live, garbage->id.text);
-    bool has_copy = moved ? moved->etag != NULL
-                          : sweep->copied && g_hash_table_contains(sweep->copied, garbage->id.text);
-    return rc == 0 && object.version && has_copy
-               ? store->ops->remove_version(store, garbage->key, object.version, error)
-               : rc;
+    GHashTable *copied = dropping->tidying ? dropping->tidying->copied : NULL;
+    int rc = record_update(store, record, drop_manifests, dropping, error)
+                 ?: archive_sweep(store, record, copied, dropping->fresh, error);
+    return rc == 0 && dropping->in_place ? husk_unmark(store, (*record)->directory, error) : rc;
 }
 
-static int strike_garbage(struct record *record, void *context, struct error *error G_GNUC_UNUSED)
+static bool may_lie(const struct store *store, const struct record *record,
+                    const struct manifest *manifest, const struct tidying *tidying)
 {
-    const struct record *swept = context;
-    if (g_strcmp0(record->etag, swept->etag) != 0)
-        return 0;
-    g_ptr_array_set_size(record->garbage, 0);
-    return 1;
+    return store_moves_are_dear(store) || (is_crowded(record, manifest) && !tidying->vacates);
 }
 
-int archive_sweep(struct store *store, struct record **record, GHashTable *copied,
-                  struct error *error)
+/* A quick look, which spares most records the tables of find_misplaced(). */
+static bool may_have_misplaced(const struct store *store, const struct record *record,
+                               const struct tidying *tidying, bool inward)
 {
-    int rc = 0;
-    while (rc == 0 && (*record)->garbage->len > 0) {
-        auto_record struct record *swept = record_ref(*record);
-        g_autoptr(GHashTable) live = index_files(swept, false);
-        g_autoptr(GPtrArray) dead = g_ptr_array_new();
-        FOR_EACH (struct garbage, garbage, swept->garbage) {
-            const struct entry *entry = g_hash_table_lookup(live, garbage->id.text);
-            if (!entry || !g_str_equal(entry->key, garbage->key))
-                g_ptr_array_add(dead, garbage);
-        }
-        rc = parallel_run(dead->len, ARCHIVE_WIDTH, delete_garbage, &(struct sweep){store, dead, live, copied}, error)
-                 ?: reference_drop(store, dead, error)
-                 ?: record_update(store, record, strike_garbage, swept, error);
+    const struct manifest *current = record_find(record, MANIFEST_CURRENT);
+    FOR_EACH (struct manifest, manifest, record->manifests) {
+        if ((manifest == current) != inward ||
+            (!current && may_lie(store, record, manifest, tidying)))
+            continue;
+        FOR_EACH (struct entry, entry, manifest->entries)
+            if (entry->etag && path_within(entry->key, ARCHIVE_OWN) == inward)
+                return true;
     }
-    return rc;
+    return false;
 }
 
 /* Copies of the entries that should move to their own paths, or else away from them. */
 static GPtrArray *find_misplaced(const struct store *store, const struct record *record,
-                                 bool inward)
+                                 const struct tidying *tidying, bool inward)
 {
     GPtrArray *misplaced = g_ptr_array_new_with_free_func((GDestroyNotify)entry_free);
-    g_autoptr(GHashTable) current = index_files(record, true);
+    if (!may_have_misplaced(store, record, tidying, inward))
+        return misplaced;
+    g_autoptr(GHashTable) current = record_index_files(record, true);
     g_autoptr(GHashTable) seen = g_hash_table_new(g_str_hash, g_str_equal);
     g_autoptr(GHashTable) held = record_referred_keys(record);
     FOR_EACH (struct manifest, manifest, record->manifests)
@@ -167,9 +169,9 @@ static GPtrArray *find_misplaced(const struct store *store, const struct record 
                 path_within(entry->key, ARCHIVE_OWN) != inward)
                 continue;
             g_autofree char *own = record_own_key(record, entry);
-            bool useful =
-                inward ? !g_hash_table_contains(held, own)
-                       : !store_moves_are_dear(store) || g_hash_table_contains(wanted, entry->path);
+            bool useful = inward ? !g_hash_table_contains(held, own)
+                                 : !may_lie(store, record, manifest, tidying) ||
+                                       g_hash_table_contains(wanted, entry->path);
             if (useful && g_hash_table_add(seen, entry->id.text))
                 g_ptr_array_add(misplaced, entry_copy(entry));
         }
@@ -267,16 +269,16 @@ static int record_moves(struct record *record, void *context, struct error *erro
     return marked || record->garbage->len > garbage_before;
 }
 
-static int move_objects(struct store *store, struct record **record, bool inward, bool *blocked,
-                        struct error *error)
+static int move_objects(struct store *store, struct record **record, const struct tidying *tidying,
+                        bool inward, bool *blocked, struct error *error)
 {
-    g_autoptr(GPtrArray) entries = find_misplaced(store, *record, inward);
+    g_autoptr(GPtrArray) entries = find_misplaced(store, *record, tidying, inward);
     struct move move = {store, *record, inward, entries, false};
     int rc = parallel_run(entries->len, ARCHIVE_WIDTH, copy_entry, &move, error);
     *blocked |= move.blocked;
     if (rc == 0)
         rc = record_update(store, record, record_moves, &move, error);
-    return rc < 0 ? rc : archive_sweep(store, record, NULL, error);
+    return rc < 0 ? rc : archive_sweep(store, record, NULL, false, error);
 }
 
 int archive_tidy(struct store *store, struct record **record, const struct tidying *tidying,
@@ -292,13 +294,9 @@ int archive_tidy(struct store *store, struct record **record, const struct tidyi
     *record = latest;
 
     bool blocked = false;
-    rc = record_update(store, record, drop_finished, (void *)tidying, error);
-    if (rc == 0)
-        rc = archive_sweep(store, record, tidying->copied, error);
-    if (rc == 0)
-        rc = move_objects(store, record, false, &blocked, error);
-    if (rc == 0)
-        rc = move_objects(store, record, true, &blocked, error);
+    rc = drop_and_sweep(store, record, &(struct dropping){store, .tidying = tidying}, error)
+             ?: move_objects(store, record, tidying, false, &blocked, error)
+             ?: move_objects(store, record, tidying, true, &blocked, error);
     if (rc == 0 && blocked)
         return error_set(error, -EBUSY,
                          "some of its objects cannot be moved: they are cold or missing, or "
@@ -312,30 +310,15 @@ bool archive_is_untidy(const struct store *store, const struct record *record,
     FOR_EACH (struct manifest, manifest, record->manifests)
         if (is_finished(manifest, tidying))
             return true;
-    g_autoptr(GPtrArray) outward = find_misplaced(store, record, false);
-    g_autoptr(GPtrArray) inward = find_misplaced(store, record, true);
+    g_autoptr(GPtrArray) outward = find_misplaced(store, record, tidying, false);
+    g_autoptr(GPtrArray) inward = find_misplaced(store, record, tidying, true);
     return record->garbage->len + outward->len + inward->len > 0;
-}
-
-struct purge {
-    const struct record *judged;
-    const GPtrArray *doomed;
-};
-
-static int drop_doomed(struct record *record, void *context, struct error *error G_GNUC_UNUSED)
-{
-    const struct purge *purge = context;
-    if (g_strcmp0(record->etag, purge->judged->etag) != 0)
-        return 0;
-    FOR_EACH (struct manifest, manifest, purge->doomed)
-        g_ptr_array_remove(record->manifests, record_find_id(record, &manifest->id));
-    return discard(record, purge->doomed);
 }
 
 int archive_purge(struct store *store, struct record **record, GPtrArray *doomed,
                   struct error *error)
 {
     auto_record struct record *judged = record_ref(*record);
-    int rc = record_update(store, record, drop_doomed, &(struct purge){judged, doomed}, error);
-    return rc < 0 ? rc : archive_sweep(store, record, NULL, error);
+    return drop_and_sweep(store, record,
+                          &(struct dropping){store, .judged = judged, .doomed = doomed}, error);
 }

@@ -7,6 +7,6 @@
  * record has changed since it was read, they stay. `*record` becomes the latest version seen. */
 int archive_purge(struct store *store, struct record **record, GPtrArray *doomed,
                   struct error *error);
-/* Deletes its garbage. `copied` is as in struct tidying. */
-int archive_sweep(struct store *store, struct record **record, GHashTable *copied,
-                  struct error *error);
+/* Whether the objects of a save stay at their own paths when it goes to the trash. */
+bool archive_leaves_in_place(const struct store *store, const struct record *record,
+                             const struct manifest *manifest);

@@ -155,6 +155,7 @@ static size_t on_header(char *data, size_t size, size_t items, void *context)
     if (g_str_has_prefix(line, "HTTP/") && space) {
         int status = (int)g_ascii_strtoll(space, NULL, 10);
         exchange->status = status >= 200 ? status : 0;
+        exchange->answer_time = clock_steady() - exchange->last_moved;
         g_hash_table_remove_all(exchange->headers);
     } else if (colon && g_hash_table_size(exchange->headers) < MAX_HEADERS) {
         g_hash_table_insert(exchange->headers, g_ascii_strdown(line, colon - line),
@@ -246,9 +247,12 @@ static CURLcode drive(CURLM *multi, struct http_exchange *exchange)
             exchange->local_failure = -ECANCELED;
             return CURLE_ABORTED_BY_CALLBACK;
         }
-        if (clock_steady() - exchange->last_moved > exchange->stall_limit)
+        int64_t limit = (exchange->status ? 0 : exchange->answer_limit) ?: exchange->stall_limit;
+        int64_t left = exchange->last_moved + limit - clock_steady();
+        if (left < 0)
             return CURLE_OPERATION_TIMEDOUT;
-        if (curl_multi_poll(multi, NULL, 0, POLL_MILLISECONDS, NULL) != CURLM_OK)
+        int pause = (int)MIN(left / MILLISECOND + 1, POLL_MILLISECONDS);
+        if (curl_multi_poll(multi, NULL, 0, pause, NULL) != CURLM_OK)
             return CURLE_FAILED_INIT;
     }
 }

@@ -32,8 +32,9 @@ struct http_exchange {
     struct pace *pace;
     http_receiver *receiver;
     void *context;
-    int64_t stall_limit; /* gives up after this long without moving a byte */
-    bool direct;         /* never through a proxy */
+    int64_t stall_limit;  /* gives up after this long without moving a byte */
+    int64_t answer_limit; /* the same before the reply's first byte, or 0 */
+    bool direct;          /* never through a proxy */
 
     /* The outcome. */
     CURLcode result; /* CURLE_OPERATION_TIMEDOUT after a stall */
@@ -45,7 +46,8 @@ struct http_exchange {
     uint64_t sent;
     uint64_t received;
     uint32_t sent_crc32c;
-    int64_t last_moved; /* steady time at which `sent` or `received` last grew */
+    int64_t answer_time; /* until the reply's status came, or 0 */
+    int64_t last_moved;  /* steady time at which `sent` or `received` last grew */
 };
 
 /* The last bytes of a body that fails its CRC are held back, so no server can store it. The caller

@@ -29,6 +29,7 @@ struct s3_store {
     pthread_mutex_t mutex;
     char region[S3_REGION_SIZE]; /* under `mutex` */
     _Atomic int64_t clock_offset;
+    _Atomic int64_t answer_time; /* the usual wait for the reply to an `urgent` request, or 0 */
 };
 
 /* request.c */
@@ -57,8 +58,9 @@ struct s3_request {
     bool body_is_xml;                     /* in memory, signed, and not counted as object bytes */
     bool creates;                         /* an object, which gets the encryption */
     bool blind;                           /* only the server judges its conditions */
-    bool bare_404;                        /* a 404 without a body means -ENOENT */
-    bool needs_etag;                      /* a reply without one did not come from the store */
+    bool urgent;             /* a reader waits, so it is sent again as soon as its reply is late */
+    bool bare_404;           /* a 404 without a body means -ENOENT */
+    bool needs_etag;         /* a reply without one did not come from the store */
     const char *permission;  /* the IAM action to name if denied, unless mounts need it too */
     const char *root;        /* the element that the reply must be, or NULL */
     const char *root_alias;  /* moto's name for it, where that differs */
@@ -126,6 +128,7 @@ char *s3_encode_crc(uint32_t crc32c);
 char *s3_etag_field(const char *etag, bool quoted);
 /* NULL unless the bucket is versioned. */
 char *s3_version_of(const struct http_exchange *reply);
+bool s3_content_length(const struct http_exchange *exchange, uint64_t *length);
 int s3_add_note(struct s3_request *request, const char *note, struct error *error);
 /* Looks before writing, for conditions that a server may overlook. This is not atomic, so the write
  * still carries them. -ENOENT if `if_match` finds no key. */
@@ -139,6 +142,9 @@ int s3_send_put(struct store *store, struct s3_request *request, const struct st
                 char **etag, struct error *error);
 /* Of the request's body. */
 int s3_add_md5(struct store *store, struct s3_request *request, struct error *error);
+/* Sends a request with the conditions of `write`, as far as the server takes any. */
+int s3_send_conditional(struct store *store, struct s3_request *request,
+                        const struct store_write *write, struct error *error);
 /* Sends a request that writes a key, under the conditions of `write`, which may be NULL. */
 int s3_send_write(struct store *store, struct s3_request *request, const struct store_write *write,
                   char **etag, struct error *error);
@@ -158,8 +164,11 @@ int s3_read(struct store *store, const char *key, const char *if_match, uint64_t
             uint64_t length, store_sink *sink, void *context, struct error *error);
 int s3_put(struct store *store, const char *key, const struct store_body *body,
            const struct store_write *write, char **etag, struct error *error);
-int s3_remove(struct store *store, const char *key, const char *if_match, struct error *error);
 
+/* remove.c */
+
+int s3_remove(struct store *store, const char *key, const char *if_match, struct error *error);
+int s3_remove_batch(struct store *store, char *const *keys, size_t count, struct error *error);
 int s3_remove_marker(struct store *store, const char *directory, struct error *error);
 int s3_remove_version(struct store *store, const char *key, const char *version,
                       struct error *error);

@@ -78,7 +78,7 @@ static char *read_note(const char *value)
     return value && value[0] == '%' ? g_uri_unescape_string(value + 1, NULL) : g_strdup(value);
 }
 
-static bool content_length(const struct http_exchange *exchange, uint64_t *length)
+bool s3_content_length(const struct http_exchange *exchange, uint64_t *length)
 {
     const char *text = http_header(exchange, "content-length");
     return text && g_ascii_string_to_unsigned(text, 10, 0, INT64_MAX, length, NULL);
@@ -92,7 +92,7 @@ int s3_head(struct store *store, const char *key, struct store_object *object, s
         return rc;
     const struct http_exchange *reply = &request.exchange;
     uint64_t size;
-    if (!content_length(reply, &size))
+    if (!s3_content_length(reply, &size))
         return s3_refuse(store, key, -ETIMEDOUT, "the server gives no size for it", error);
 
     time_t modified = curl_getdate(http_header(reply, "last-modified") ?: "", NULL);
@@ -168,7 +168,7 @@ static bool read_extent(const struct http_exchange *exchange, uint64_t *first, u
 {
     if (exchange->status != 206) {
         *first = 0;
-        return content_length(exchange, end) && content_length(exchange, size);
+        return s3_content_length(exchange, end) && s3_content_length(exchange, size);
     }
     const char *text = http_header(exchange, "content-range") ?: "";
     g_auto(GStrv) words = g_strsplit_set(text, " -/", 4);
@@ -225,6 +225,7 @@ int s3_read(struct store *store, const char *key, const char *if_match, uint64_t
     auto_request struct s3_request request = {
         .method = "GET",
         .key = key,
+        .urgent = true,
         .receiver = receive_range,
         .confirm = confirm_range,
         .context = &range,
@@ -310,8 +311,8 @@ static bool is_plain_put(const struct s3_request *request)
     return g_str_equal(request->method, "PUT") && !request->root;
 }
 
-static int send_conditional(struct store *store, struct s3_request *request,
-                            const struct store_write *write, struct error *error)
+int s3_send_conditional(struct store *store, struct s3_request *request,
+                        const struct store_write *write, struct error *error)
 {
     if (store_has(store, QUIRK_REFUSES_CONDITIONS) || !(write->if_absent || write->if_match))
         return s3_send(store, request, error);
@@ -350,7 +351,7 @@ int s3_send_write(struct store *store, struct s3_request *request, const struct 
 
     request->needs_etag = g_str_equal(request->method, "PUT");
     request->conditions = is_plain_put(request) && !request->blind ? write : NULL;
-    rc = send_conditional(store, request, write, error);
+    rc = s3_send_conditional(store, request, write, error);
     if (rc == 0)
         s3_take_etag(request, etag);
     return rc < 0 && write->if_match && s3_error_is(request, "NoSuchKey") ? -ESTALE : rc;
@@ -394,40 +395,4 @@ int s3_put(struct store *store, const char *key, const struct store_body *body,
 {
     auto_request struct s3_request request = {.key = key, .body = body};
     return s3_send_put(store, &request, write, etag, error);
-}
-
-int s3_remove(struct store *store, const char *key, const char *if_match, struct error *error)
-{
-    auto_request struct s3_request request = {.method = "DELETE", .key = key};
-    const struct store_write write = {.if_match = if_match};
-    int rc = s3_look_first(store, key, &write, error)
-                 ?: send_conditional(store, &request, &write, error);
-    return rc == -ENOENT ? 0 : rc;
-}
-
-/* It looks first, because any deletion adds a version to a versioned bucket. */
-int s3_remove_marker(struct store *store, const char *directory, struct error *error)
-{
-    g_autofree char *key = g_strconcat(directory, "/", NULL);
-    auto_request struct s3_request look = {.method = "HEAD", .key = key, .is_marker = true};
-    auto_request struct s3_request request = {.method = "DELETE", .key = key, .is_marker = true};
-    uint64_t size = 1;
-    int rc = store_check_key(directory, error) ?: s3_send(store, &look, error);
-    if (rc == 0 && content_length(&look.exchange, &size) && size == 0)
-        rc = s3_send(store, &request, error);
-    return rc == -ENOENT ? 0 : rc;
-}
-
-int s3_remove_version(struct store *store, const char *key, const char *version,
-                      struct error *error)
-{
-    auto_request struct s3_request request = {.method = "DELETE", .key = key};
-    s3_fields_add(&request.query, "versionId", version);
-    int rc = store_has(store, QUIRK_KEEPS_VERSIONS) ? 0 : s3_send(store, &request, error);
-    if (rc == -ENOENT || s3_error_is(&request, "NoSuchVersion"))
-        return 0;
-    if (rc != -EACCES && rc != -EINVAL)
-        return rc;
-    store_learn(store, QUIRK_KEEPS_VERSIONS);
-    return 0;
 }

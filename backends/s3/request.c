@@ -1,5 +1,6 @@
-/* A request is signed afresh for each attempt. After a failed attempt, one of three things happens.
+/* A request is signed afresh for each attempt. After a failed attempt, what happens depends on why.
  * If the reply shows what to change (region, clock, credentials, options), it is retried at once.
+ * So is an urgent request whose reply is late, since another connection is usually served sooner.
  * If the fault may be temporary, it is retried after a pause. Otherwise it fails. */
 #include <stdatomic.h>
 
@@ -13,6 +14,13 @@
 #define SHORTEST_STALL (3 * SECOND)
 #define LONGEST_FIRST_STALL (15 * SECOND)
 
+/* An urgent request's reply is late after LATENESS times the usual wait. */
+#define MAX_HURRIES 2
+#define LATENESS 4
+#define SHORTEST_LATE (150 * MILLISECOND)
+#define FIRST_LATE SECOND
+#define LATE_BODY (2 * SECOND)
+
 struct course {
     int64_t timeout;
     int64_t deadline;
@@ -21,6 +29,7 @@ struct course {
     uint64_t most_received;
     unsigned failures;
     unsigned adaptations;
+    unsigned hurries;
     unsigned suspects; /* a bit for each quirk that could explain a refusal */
     unsigned trial;    /* those of them that the next attempt assumes */
     bool renewed;      /* credentials have been renewed since the last pause */
@@ -142,6 +151,30 @@ static void note_server(const struct s3_request *request)
         store_learn(&request->s3->store, QUIRK_BILLS_DELETED);
 }
 
+static void set_hurry(struct s3_request *request, const struct course *course)
+{
+    int64_t usual = request->s3->answer_time;
+    int64_t late = (usual ? MAX(LATENESS * usual, SHORTEST_LATE) : FIRST_LATE) << course->hurries;
+    if (!request->urgent || course->failures > 0 || course->hurries == MAX_HURRIES ||
+        store_is_throttling(&request->s3->store) ||
+        MAX(late, LATE_BODY) >= request->exchange.stall_limit)
+        return;
+    request->exchange.answer_limit = late;
+    request->exchange.stall_limit = MAX(late, LATE_BODY);
+}
+
+/* A late reply counts too, so that a server that has become slow is soon given more time. */
+static void note_answer_time(const struct s3_request *request)
+{
+    const struct http_exchange *exchange = &request->exchange;
+    int64_t latest = exchange->result == CURLE_OPERATION_TIMEDOUT && !exchange->status
+                         ? exchange->answer_limit
+                         : exchange->answer_time;
+    int64_t usual = request->s3->answer_time;
+    if (request->urgent && latest)
+        request->s3->answer_time = usual ? usual + (latest - usual) / 8 : latest;
+}
+
 /* With `probe`, asks for the first byte of the key in place of a HEAD. */
 static int attempt(struct s3_request *request, struct course *course, bool probe)
 {
@@ -189,7 +222,9 @@ static int attempt(struct s3_request *request, struct course *course, bool probe
         .stall_limit = MIN(course->stall_limit, left) + request->work,
     };
     s3->store.requests++;
+    set_hurry(request, course);
     http_perform(&s3->pool, &request->exchange);
+    note_answer_time(request);
     note_server(request);
     return s3_judge(request);
 }
@@ -261,6 +296,10 @@ static bool drop_options(const struct s3_request *request, struct course *course
 
 static bool adapt(const struct s3_request *request, struct course *course)
 {
+    if (request->exchange.answer_limit && request->exchange.result == CURLE_OPERATION_TIMEDOUT) {
+        course->hurries++;
+        return true;
+    }
     if (!request->credentials || course->adaptations == MAX_ADAPTATIONS)
         return false;
     if (!adopt_region(request) && !adopt_clock(request) && !adopt_credentials(request, course))

@@ -48,6 +48,7 @@ static const struct store_ops s3_ops = {
     .scan = s3_scan,
     .probe = s3_probe,
     .remove_marker = s3_remove_marker,
+    .remove_batch = s3_remove_batch,
     .remove_version = s3_remove_version,
     .scan_old_versions = s3_scan_old_versions,
     .get_tags = s3_get_tags,

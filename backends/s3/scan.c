@@ -88,9 +88,8 @@ static char *relative_key(struct store *store, const struct xml *page, const str
 }
 
 /* The ETag of a multipart object ends in its number of parts. */
-static unsigned count_writes(const struct xml *entry)
+static unsigned count_writes(const char *etag)
 {
-    g_autofree char *etag = s3_bare_etag(xml_text(entry, "ETag"));
     const char *dash = etag ? strrchr(etag, '-') : NULL;
     guint64 parts;
     if (dash && g_ascii_string_to_unsigned(dash + 1, 10, 1, STORE_MAX_PARTS, &parts, NULL))
@@ -101,11 +100,13 @@ static unsigned count_writes(const struct xml *entry)
 static void take_object(struct walk *walk, const struct xml *page, const struct xml *entry)
 {
     g_autofree char *key = relative_key(walk->store, page, entry);
+    g_autofree char *etag = s3_bare_etag(xml_text(entry, "ETag"));
     struct store_item item = {
         .key = key,
+        .etag = etag,
         .modified = s3_listed_time(entry, "LastModified"),
         .storage = store_class_named(xml_text(entry, "StorageClass")),
-        .writes = count_writes(entry),
+        .writes = count_writes(etag),
         .uid = -1,
     };
     if (key && s3_listed_size(entry, &item.size) &&

@@ -57,14 +57,19 @@ int cache_mirror(struct cache *cache, const char *path, const struct cache_watch
     return await_archived(&command, path, units, result, error);
 }
 
-/* Locked. */
 static uint64_t local_bytes(struct cache *cache, const GPtrArray *units)
 {
+    g_autoptr(GPtrArray) manifests = manifest_array_new();
+    {
+        LOCK_SCOPE(&cache->lock);
+        FOR_EACH (struct unit, unit, units)
+            if (unit->sealed)
+                g_ptr_array_add(manifests, manifest_ref(unit->sealed));
+    }
     uint64_t bytes = 0;
-    FOR_EACH (struct unit, unit, units)
-        if (unit->sealed)
-            FOR_EACH (struct entry, entry, unit->sealed->entries)
-                bytes += held_look(cache->disk, &entry->content).local_bytes;
+    FOR_EACH (struct manifest, manifest, manifests)
+        FOR_EACH (struct entry, entry, manifest->entries)
+            bytes += held_look(cache->disk, &entry->content).local_bytes;
     return bytes;
 }
 
@@ -78,10 +83,9 @@ int cache_evict(struct cache *cache, const char *path, const struct cache_watch 
     int rc = command_select(&command, path, false, ACCESS_MANAGE, &units, error);
     if (rc != 0)
         return rc;
-    uint64_t before;
+    uint64_t before = local_bytes(cache, units);
     {
         LOCK_SCOPE(&cache->lock);
-        before = local_bytes(cache, units);
         FOR_EACH (struct unit, unit, units) {
             /* A small log or config is not worth a trip to the archive, unless it is asked for. */
             if (unit_is_forgotten(unit) || !unit->sealed ||
@@ -96,7 +100,6 @@ int cache_evict(struct cache *cache, const char *path, const struct cache_watch 
     rc = await_archived(&command, path, units, result, error);
     if (rc < 0)
         return rc;
-    LOCK_SCOPE(&cache->lock);
     uint64_t after = local_bytes(cache, units);
     *result = command_totals(units->len, before - MIN(before, after));
     return 0;

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 
 #include "base/path.h"
+#include "base/text.h"
 #include "cache/commands/command.h"
 #include "cache/disk/tree.h"
 #include "cache/fetch/tier.h"
@@ -116,19 +117,27 @@ static char *explain_future(struct cache *cache, const struct unit *unit)
                    : g_strdup_printf("%s after %u more save%s", fate, left, left == 1 ? "" : "s");
 }
 
-static void measure(struct cache *cache, const struct unit *unit, struct usage *usage)
+/* Not locked, since it walks the save's files. */
+static struct usage measure(struct cache *cache, const struct unit *unit)
 {
-    if (unit->aside)
-        tree_measure(cache->disk, "held", unit->aside, usage);
-    FOR_EACH (char, member, unit->members)
-        tree_measure(cache->disk, "tree", member, usage);
+    g_autofree char *aside = NULL;
+    g_autoptr(GPtrArray) members = NULL;
+    {
+        LOCK_SCOPE(&cache->lock);
+        aside = g_strdup(unit->aside);
+        members = text_array_copy(unit->members);
+    }
+    struct usage usage = {0};
+    if (aside)
+        tree_measure(cache->disk, "held", aside, &usage);
+    FOR_EACH (char, member, members)
+        tree_measure(cache->disk, "tree", member, &usage);
+    return usage;
 }
 
-static json_t *describe(struct cache *cache, const struct unit *unit)
+static json_t *describe(struct cache *cache, const struct unit *unit, struct usage usage)
 {
     bool whole = unit_is_whole(unit);
-    struct usage usage = {0};
-    measure(cache, unit, &usage);
     g_autofree char *path = unit_path(cache, unit);
     g_autofree char *why = explain_place(unit);
     g_autofree char *next = explain_future(cache, unit);
@@ -146,6 +155,28 @@ static json_t *describe(struct cache *cache, const struct unit *unit)
         "pinned", unit->sealed && !unit_is_removed(unit) && unit->sealed->pinned, "due",
         (unit_is_due(unit) || unit_is_submitted(unit)) && !unit_is_removed(unit), "part",
         whole && unit_is_part(unit), "why", why, "next", next);
+}
+
+/* A unit that is sealed or evicted while it is measured is measured again, so that its row is
+ * consistent. */
+static void add_row(struct cache *cache, const struct unit *unit, json_t *rows)
+{
+    struct usage usage = {0};
+    struct unit_state seen = {0};
+    for (bool measured = false;; measured = true) {
+        {
+            LOCK_SCOPE(&cache->lock);
+            if (!is_listed(unit) || unit_is_forgotten(unit))
+                return;
+            if (measured && seen.bytes == unit->state.bytes &&
+                (seen.tree == TREE_SETTLED || !unit_is_whole(unit))) {
+                json_array_append_new(rows, describe(cache, unit, usage));
+                return;
+            }
+            seen = unit->state;
+        }
+        usage = measure(cache, unit);
+    }
 }
 
 static void warn_of_unrecognised(struct command *command, const char *path)
@@ -174,14 +205,12 @@ int cache_list(struct cache *cache, const char *path, const struct cache_watch *
     {
         LOCK_SCOPE(&cache->lock);
         scheduler_plan(cache);
+        scheduler_protect(cache, true);
         units = unit_select(cache, path);
     }
     json_auto_t *rows = json_array();
-    FOR_EACH (struct unit, unit, units) {
-        LOCK_SCOPE(&cache->lock);
-        if (is_listed(unit) && !unit_is_forgotten(unit))
-            json_array_append_new(rows, describe(cache, unit));
-    }
+    FOR_EACH (struct unit, unit, units)
+        add_row(cache, unit, rows);
     if (json_array_size(rows) == 0 &&
         faccessat(cache->disk->tree_fd, path_or_dot(path), F_OK, AT_SYMLINK_NOFOLLOW) < 0)
         return error_system(error, -errno, "%s/%s", cache->config->mountpoint, path);

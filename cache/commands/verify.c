@@ -67,12 +67,10 @@ static int check_block(void *context, size_t index, struct error *error)
     const struct entry *entry = check->file->entry;
     struct store *store = round->cache->store;
     int rc = check->block == 0 ? object_confirm(store, entry, error) : 0;
-    uint32_t crc = 0;
+    struct download download = {.block = check->block, .fd = -1};
     if (rc == 0 && entry->size > 0 && !check->file->archived_problem)
-        rc = download_block(
-            store, &(struct download){.entry = entry, .block = check->block, .fd = -1, .crc = &crc},
-            error);
-    check->file->crcs[check->block] = GUINT32_TO_BE(crc);
+        rc = download_blocks(store, entry, &download, error);
+    check->file->crcs[check->block] = GUINT32_TO_BE(download.crc);
     if (rc == OBJECT_GONE || rc == -ENOENT || rc == -ESTALE || rc == -EBADMSG || rc == STORE_COLD) {
         note_problem(&check->file->archived_problem, error->message);
         rc = 0;

@@ -271,10 +271,13 @@ static int await_threads(struct command *command, const char *path, enum goal go
     int rc = 0;
     for (;;) {
         bool busy;
+        int64_t cost;
         assign_changes(cache);
         {
             LOCK_SCOPE(&cache->lock);
+            int64_t began = clock_steady();
             look(&waiter);
+            cost = clock_steady() - began;
             busy = pending->len > 0 || awaits_jobs(&waiter, rc);
             if (!busy && (goal == GOAL_SETTLED ||
                           (last_pass && cache->passes_done >= last_pass && !cache->room_wanted)))
@@ -293,7 +296,8 @@ static int await_threads(struct command *command, const char *path, enum goal go
             update_progress(&command->progress, &waiter);
         }
         rc = command_report(command);
-        clock_sleep(busy ? POLL : POLL / 5);
+        /* Calls on the mount need the lock too. */
+        clock_sleep(busy ? CLAMP(50 * cost, POLL, SECOND) : POLL / 5);
     }
 }
 

@@ -10,6 +10,9 @@
 #include "base/scope.h"
 
 #define FIRST_MAP_SIZE ((size_t)16 << 20)
+/* Every page that LMDB has read counts as the daemon's memory for as long as it is mapped. So the
+ * map is made anew after this many changes. */
+#define REMAP_AFTER 256
 #define MAX_READERS 2048
 /* Each stored value starts with a CRC32C, in hex, of its key and its text. */
 #define SUM_DIGITS 8
@@ -18,6 +21,7 @@ struct index {
     char *directory;
     MDB_env *environment; /* NULL after a failure to reopen it */
     MDB_dbi table;
+    size_t written; /* changes since the last remap; only for the thread that flushes */
 
     pthread_rwlock_t map_lock; /* shared by readers, exclusive to grow or reopen the map */
     pthread_mutex_t lock;      /* taken second; guards the two tables */
@@ -255,13 +259,13 @@ static int write_changes(struct index *index)
     return code;
 }
 
-static int grow_map(struct index *index)
+static int remap(struct index *index, size_t growth)
 {
     MDB_envinfo info;
     pthread_rwlock_wrlock(&index->map_lock);
     int code = mdb_env_info(index->environment, &info);
     if (code == 0)
-        code = mdb_env_set_mapsize(index->environment, info.me_mapsize * 2);
+        code = mdb_env_set_mapsize(index->environment, info.me_mapsize * growth);
     pthread_rwlock_unlock(&index->map_lock);
     return code;
 }
@@ -295,10 +299,16 @@ int index_flush(struct index *index, struct error *error)
     int code = index->environment ? write_changes(index) : MDB_PANIC;
     if (code == MDB_PANIC && (code = reopen(index)) == 0)
         code = write_changes(index);
-    while (code == MDB_MAP_FULL && grow_map(index) == 0)
+    while (code == MDB_MAP_FULL && remap(index, 2) == 0)
         code = write_changes(index);
     if (code != 0)
         return fail(error, code, "write");
+    index->written += g_hash_table_size(index->flushing);
+    if (index->written >= REMAP_AFTER) {
+        index->written = 0;
+        if (remap(index, 1) != 0)
+            (void)reopen(index);
+    }
     LOCK_SCOPE(&index->lock);
     g_hash_table_remove_all(index->flushing);
     return 0;

@@ -18,6 +18,9 @@
 /* Lifecycle rules often leave smaller objects alone. */
 #define RULE_SIZE (UINT64_C(128) << 10)
 
+/* Of the saves that are due by their age alone, a listing examines this many at either end. */
+#define SAMPLE 2
+
 /* What is known of one manifest's objects. The table's key is the manifest's id. */
 struct finding {
     char *directory;
@@ -173,28 +176,64 @@ static int run_examination(void *context, size_t index, struct error *error)
     return 0;
 }
 
+enum need {
+    NEED_NONE,
+    NEED_BY_AGE,
+    NEED_NOW
+};
+
 /* Locked. Sets the examination's depth. */
-static bool is_due(struct cache *cache, struct examination *examination)
+static enum need find_need(struct cache *cache, struct examination *examination)
 {
     const struct manifest *manifest = examination->query.manifest;
     const struct finding *finding = find(cache, manifest);
     int64_t now = clock_wall();
     bool loose = manifest->kind == KIND_LOOSE;
+    unsigned signs = finding                                   ? finding->signs
+                     : loose && manifest_first(manifest)->cold ? SIGN_COLD
+                                                               : 0;
+    examination->query.depth = finding ? finding->depth : QUERY_QUICK;
+    if (examination->signs != signs ||
+        (finding &&
+         (finding->wanted ||
+          (finding->expired && g_strcmp0(finding->expired->etag, examination->record->etag) != 0))))
+        return NEED_NOW;
     bool old = !loose && manifest->order < now - RULE_AGE;
-    if (!finding)
-        return old ||
-               examination->signs != (loose && manifest_first(manifest)->cold ? SIGN_COLD : 0);
-    examination->query.depth = finding->depth;
-    return finding->wanted || examination->signs != finding->signs ||
-           (finding->expired &&
-            g_strcmp0(finding->expired->etag, examination->record->etag) != 0) ||
-           (old && now - finding->examined_at >= PERIOD);
+    return old && (!finding || now - finding->examined_at >= PERIOD) ? NEED_BY_AGE : NEED_NONE;
+}
+
+static int compare_age(const void *left, const void *right)
+{
+    int64_t first = ((const struct examination *)left)->query.manifest->order;
+    int64_t second = ((const struct examination *)right)->query.manifest->order;
+    return (first > second) - (first < second);
+}
+
+/* Rules act by age, so the oldest and the newest saves show whether any have expired. The others
+ * stay in `aged`. A pinned save shows nothing, since rules usually spare it. */
+static void take_sample(GArray *aged, GArray *examinations)
+{
+    g_array_sort(aged, compare_age);
+    for (guint at = 0, taken = 0; at < aged->len && taken < SAMPLE;) {
+        const struct examination *oldest = &g_array_index(aged, struct examination, at);
+        if (oldest->query.manifest->pinned) {
+            at++;
+            continue;
+        }
+        g_array_append_vals(examinations, oldest, 1);
+        g_array_remove_index(aged, at);
+        taken++;
+    }
+    guint rest = aged->len - MIN(aged->len, SAMPLE);
+    for (guint at = rest; at < aged->len; at++)
+        g_array_append_val(examinations, g_array_index(aged, struct examination, at));
+    g_array_set_size(aged, rest);
 }
 
 /* Adds the ids of the current manifests to `listed`. */
-static GArray *plan_batch(struct cache *cache, const struct listing *listing, GHashTable *listed)
+static void plan_batch(struct cache *cache, const struct listing *listing, GHashTable *listed,
+                       GArray *examinations, GArray *aged)
 {
-    GArray *examinations = g_array_new(false, false, sizeof(struct examination));
     FOR_EACH (struct record, record, listing->records) {
         struct manifest *current = record_find(record, MANIFEST_CURRENT);
         if (!current || current->kind == KIND_DIRECTORY || current->kind == KIND_SYMLINK)
@@ -204,10 +243,29 @@ static GArray *plan_batch(struct cache *cache, const struct listing *listing, GH
             record, {record->directory, current, listing, QUERY_QUICK}, 0};
         examination.signs = object_status_signs(&examination.query);
         LOCK_SCOPE(&cache->lock);
-        if (is_due(cache, &examination))
-            g_array_append_val(examinations, examination);
+        enum need need = find_need(cache, &examination);
+        if (need != NEED_NONE)
+            g_array_append_val(need == NEED_NOW ? examinations : aged, examination);
     }
-    return examinations;
+    take_sample(aged, examinations);
+}
+
+static bool any_has_expired(struct cache *cache, const GArray *examinations)
+{
+    LOCK_SCOPE(&cache->lock);
+    for (guint i = 0; i < examinations->len; i++) {
+        const struct finding *finding =
+            find(cache, g_array_index(examinations, struct examination, i).query.manifest);
+        if (finding && finding->expired)
+            return true;
+    }
+    return false;
+}
+
+static int run_batch(struct cache *cache, GArray *examinations, struct error *error)
+{
+    return parallel_run(examinations->len, ARCHIVE_WIDTH, run_examination,
+                        &(struct batch){cache, examinations}, error);
 }
 
 /* Locked. */
@@ -270,12 +328,15 @@ int cold_list(struct cache *cache, const char *directory, GHashTable *known,
         return rc;
 
     g_autoptr(GHashTable) listed = g_hash_table_new(g_str_hash, g_str_equal);
-    g_autoptr(GArray) examinations = plan_batch(cache, listing, listed);
-    struct batch batch = {cache, examinations};
+    g_autoptr(GArray) examinations = g_array_new(false, false, sizeof(struct examination));
+    g_autoptr(GArray) aged = g_array_new(false, false, sizeof(struct examination));
+    plan_batch(cache, listing, listed, examinations, aged);
     struct error cause;
+    rc = run_batch(cache, examinations, &cause);
+    if (rc == 0 && any_has_expired(cache, examinations))
+        rc = run_batch(cache, aged, &cause);
     /* The listing is still usable if the examinations fail, so only report that. */
-    if (parallel_run(examinations->len, ARCHIVE_WIDTH, run_examination, &batch, &cause) < 0 &&
-        !cache->cancelled)
+    if (rc < 0 && !cache->cancelled)
         state_report(cache, "cannot tell what is cold in /%s: %s", directory, cause.message);
 
     LOCK_SCOPE(&cache->lock);

@@ -3,7 +3,8 @@
  *
  * A save is examined when its directory is listed, in three cases: the listing suggests a change; a
  * read or a command has asked for it; or the save is old enough for a lifecycle rule to act on it,
- * and has not been examined for some hours. Findings are kept in memory. Nothing here changes the
+ * and has not been examined for some hours. Of the last kind a listing takes only a few, unless it
+ * finds that one has expired. Findings are kept in memory. Nothing here changes the
  * archive. */
 #pragma once
 

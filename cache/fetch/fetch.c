@@ -1,297 +1,17 @@
-/* A reader marks the blocks that it needs as urgent, queues some read-ahead, and waits. Workers
- * write each block straight into the stub. A block counts as present only once its checksum
- * matches, and only present blocks are ever read.
- *
- * When the last block arrives, the stub becomes an ordinary file. If the stub is closed before
- * that, it is synced and its list of present blocks goes into the index. A crash loses only that
- * list. */
+/* A reader marks the blocks that it needs as urgent, queues some read-ahead, and waits for the
+ * workers of fetcher.c. */
 #include "cache/fetch/fetch.h"
 
 #include <fcntl.h>
 
-#include "backends/archive/blocks.h"
 #include "base/file.h"
-#include "base/parallel.h"
-#include "cache/fetch/stub.h"
+#include "cache/fetch/fetcher.h"
 #include "cache/model/space.h"
 
-/* If the archive delivers a block this fast, splitting blocks over connections does not help. */
-#define NEARBY (20 * MILLISECOND)
 #define POLL (100 * MILLISECOND)
-/* How long a failure is remembered. The kernel repeats a failed read at once, and the repeat must
- * not wait for the whole timeout again. */
-#define FAILURE_MEMORY SECOND
 
 /* How many times one read fetches its blocks again after the disk has lost them. */
 #define REFETCHES 2
-
-struct request {
-    struct stub *stub; /* holds a reference */
-    uint64_t block;
-};
-
-struct fetcher {
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
-    GHashTable *stubs; /* by content */
-    GQueue urgent;     /* struct request */
-    GQueue ahead;
-    GQueue small_files; /* struct token */
-    unsigned workers;   /* fixed */
-    unsigned running;   /* how many blocks are being downloaded */
-    bool nearby;
-    struct ahead_credit credit;
-};
-
-struct fetcher *fetcher_new(void)
-{
-    struct fetcher *fetcher = g_new0(struct fetcher, 1);
-    pthread_mutex_init(&fetcher->lock, NULL);
-    clock_condition_init(&fetcher->wake);
-    fetcher->stubs = g_hash_table_new(g_str_hash, g_str_equal);
-    fetcher->workers = parallel_connections();
-    return fetcher;
-}
-
-static void note_failure(struct stub *stub, int rc, const char *message)
-{
-    stub->failure = rc;
-    stub->failed_at = clock_steady();
-    g_free(stub->failure_message);
-    stub->failure_message = g_strdup(message);
-}
-
-/* Called with the fetcher's lock, which it drops for a while if the disk has failed. `rc` is the
- * result of a sync, or 0. */
-static void check_disk(struct cache *cache, struct stub *stub, int rc)
-{
-    int failure = stub->complete ? 0 : file_check_writeback(stub->watch_fd);
-    failure = rc < 0 ? rc : failure;
-    if (failure == 0)
-        return;
-    /* Clear the error on this descriptor too, or its next sync would report it again. */
-    if (!stub->finishing)
-        (void)file_check_writeback(stub->fd);
-    stub_forget_unsynced(cache, stub);
-    g_autofree char *message =
-        g_strdup_printf("the disk failed to store what was fetched of %s: %s", stub->source->name,
-                        g_strerror(-failure));
-    note_failure(stub, file_is_full(failure) ? failure : -EIO, message);
-    pthread_cond_broadcast(&stub->changed);
-    pthread_mutex_unlock(&cache->fetcher->lock);
-    state_report_disk(cache, "%s", message);
-    pthread_mutex_lock(&cache->fetcher->lock);
-}
-
-/* Called with the fetcher's lock, which it drops for a while. Returns whether the blocks that were
- * present are now durable. */
-static bool sync_blocks(struct cache *cache, struct stub *stub)
-{
-    unsigned losses = stub->losses;
-    pthread_mutex_unlock(&cache->fetcher->lock);
-    int rc = or_errno(fdatasync(stub->fd));
-    pthread_mutex_lock(&cache->fetcher->lock);
-    check_disk(cache, stub, rc);
-    return stub->losses == losses;
-}
-
-/* Called with the fetcher's lock. If this is the last reference, it unlocks while it syncs the
- * blocks. The stub stays in the table meanwhile, so that a new reader does not download again into
- * a block that is being recorded as durable. */
-static void release(struct cache *cache, struct stub *stub)
-{
-    struct fetcher *fetcher = cache->fetcher;
-    while (stub->references == 1 && stub->unsaved && !stub->finishing) {
-        stub->unsaved = false;
-        g_autofree uint8_t *blocks = g_memdup2(stub->blocks, stub->block_count);
-        stub->saving = true;
-        if (sync_blocks(cache, stub))
-            stub_save(cache, stub, blocks);
-        stub->saving = false;
-        pthread_cond_broadcast(&stub->changed);
-    }
-    if (--stub->references > 0)
-        return;
-    if (g_hash_table_lookup(fetcher->stubs, stub->mark.content.text) == stub)
-        g_hash_table_remove(fetcher->stubs, stub->mark.content.text);
-    stub_free(stub);
-}
-
-static void enqueue(struct fetcher *fetcher, struct stub *stub, uint64_t block, bool urgent)
-{
-    uint8_t state = stub->blocks[block];
-    if (state != BLOCK_ABSENT && !(urgent && (state == BLOCK_QUEUED || state == BLOCK_FAILED)))
-        return;
-    stub->blocks[block] = urgent ? BLOCK_URGENT : BLOCK_QUEUED;
-    stub->references++;
-    struct request request = {stub, block};
-    g_queue_push_tail(urgent ? &fetcher->urgent : &fetcher->ahead,
-                      g_memdup2(&request, sizeof request));
-    pthread_cond_signal(&fetcher->wake);
-}
-
-/* Called with the fetcher's lock, which it drops for a while. */
-static void finish_if_whole(struct cache *cache, struct stub *stub)
-{
-    while (stub->saving)
-        pthread_cond_wait(&stub->changed, &cache->fetcher->lock);
-    if (stub->present < stub->block_count || stub->finishing)
-        return;
-    stub->finishing = true;
-    if (sync_blocks(cache, stub)) {
-        pthread_mutex_unlock(&cache->fetcher->lock);
-        int rc = stub_finish(cache, stub);
-        pthread_mutex_lock(&cache->fetcher->lock);
-        if (rc < 0)
-            note_failure(stub, rc, g_strerror(-rc));
-    }
-    stub->finishing = stub->complete;
-    pthread_cond_broadcast(&stub->changed);
-}
-
-/* How many connections should share a block. One connection is slow, so blocks are split while
- * there are too few of them to keep all connections busy, as when a read begins. */
-static unsigned count_slices(const struct fetcher *fetcher, const struct stub *stub)
-{
-    if (fetcher->nearby)
-        return 1;
-    uint64_t wanted = MAX(fetcher->running + fetcher->ahead.length, stub->ahead.window + 1);
-    return (unsigned)divide_up(fetcher->workers, wanted);
-}
-
-/* Called with the fetcher's lock, which it drops for a while. */
-static int download(struct cache *cache, struct stub *stub, uint64_t block, struct error *error)
-{
-    struct fetcher *fetcher = cache->fetcher;
-    fetcher->running++;
-    struct block_request request = {block, stub->fd, &stub->writing, count_slices(fetcher, stub)};
-    pthread_mutex_unlock(&fetcher->lock);
-
-    int64_t began = clock_steady();
-    int rc = stub->source->ops->read_block(stub->source, &request, error);
-    bool soon = clock_steady() - began < NEARBY;
-    g_autoptr(GArray) ends = rc == 0 && block == 0 ? stub_tensor_ends(stub) : NULL;
-    /* A full disk is reported only if no room can be made. */
-    if (rc < 0 && !file_is_full(rc))
-        state_report(cache, "cannot fetch %s: %s", stub->source->name, error->message);
-    else
-        stub_note_fetched(cache, stub);
-
-    pthread_mutex_lock(&fetcher->lock);
-    fetcher->running--;
-    fetcher->nearby |= rc == 0 && soon && blocks_length(stub->source->entry, block) >= BLOCK_BYTES;
-    if (ends)
-        stub_note_ends(stub, ends);
-    return rc;
-}
-
-/* Called with the fetcher's lock, which it drops for a while. */
-static void serve(struct cache *cache, struct stub *stub, uint64_t block)
-{
-    uint8_t state = stub->blocks[block];
-    if (state != BLOCK_QUEUED && state != BLOCK_URGENT)
-        return;
-    bool pointless = stub->failure && clock_steady() - stub->failed_at < FAILURE_MEMORY &&
-                     stub->failure != -EBADMSG;
-    if ((stub->users == 0 && !stub->unattended) || (state == BLOCK_QUEUED && pointless)) {
-        stub->blocks[block] = BLOCK_ABSENT;
-        return;
-    }
-    stub->blocks[block] = BLOCK_RUNNING;
-    struct error error = {""};
-    unsigned losses = stub->losses;
-    int rc = download(cache, stub, block, &error);
-    /* If a write-back failed during the download, this block may be among the lost data. */
-    stub->blocks[block] = rc < 0                   ? BLOCK_FAILED
-                          : stub->losses != losses ? BLOCK_ABSENT
-                                                   : BLOCK_PRESENT;
-    pthread_cond_broadcast(&stub->changed);
-    if (rc < 0)
-        note_failure(stub, rc, error.message);
-    if (stub->blocks[block] != BLOCK_PRESENT)
-        return;
-    stub->present++;
-    stub->unsaved = true;
-    finish_if_whole(cache, stub);
-}
-
-static void request_unattended(struct cache *cache, const struct token *content)
-{
-    struct stub *stub = NULL;
-    if (fetch_open_content(cache, content, &stub) < 0 || !stub)
-        return;
-    {
-        LOCK_SCOPE(&cache->fetcher->lock);
-        stub->unattended = true;
-    }
-    fetch_request_all(cache, stub);
-    fetch_close(cache, stub);
-}
-
-/* Called with the fetcher's lock, which it drops for a while unless it returns false. */
-static bool serve_next(struct cache *cache)
-{
-    struct fetcher *fetcher = cache->fetcher;
-    g_autofree struct request *request = g_queue_pop_head(&fetcher->urgent);
-    request = request ? request : g_queue_pop_head(&fetcher->ahead);
-    g_autofree struct token *content = request ? NULL : g_queue_pop_head(&fetcher->small_files);
-    if (request) {
-        serve(cache, request->stub, request->block);
-        release(cache, request->stub);
-    } else if (content) {
-        pthread_mutex_unlock(&fetcher->lock);
-        request_unattended(cache, content);
-        pthread_mutex_lock(&fetcher->lock);
-    }
-    return request || content;
-}
-
-bool fetcher_step(struct cache *cache)
-{
-    LOCK_SCOPE(&cache->fetcher->lock);
-    return serve_next(cache);
-}
-
-static void *work(void *context)
-{
-    struct cache *cache = context;
-    LOCK_SCOPE(&cache->fetcher->lock);
-    while (!cache->cancelled)
-        if (!serve_next(cache))
-            pthread_cond_wait(&cache->fetcher->wake, &cache->fetcher->lock);
-    return NULL;
-}
-
-int fetcher_start(struct cache *cache)
-{
-    int rc = 0;
-    for (unsigned i = 0; rc == 0 && i < cache->fetcher->workers; i++)
-        rc = state_start_thread(cache, "ckptfs-fetch", work);
-    return rc;
-}
-
-void fetcher_wake(struct fetcher *fetcher)
-{
-    LOCK_SCOPE(&fetcher->lock);
-    pthread_cond_broadcast(&fetcher->wake);
-}
-
-void fetcher_free(struct cache *cache)
-{
-    struct fetcher *fetcher = cache->fetcher;
-    {
-        LOCK_SCOPE(&fetcher->lock);
-        struct request *request;
-        while ((request = g_queue_pop_head(&fetcher->urgent)) ||
-               (request = g_queue_pop_head(&fetcher->ahead))) {
-            release(cache, request->stub);
-            g_free(request);
-        }
-    }
-    g_queue_clear_full(&fetcher->small_files, g_free);
-    g_hash_table_unref(fetcher->stubs);
-    g_free(fetcher);
-}
 
 static struct stub *use_known(struct fetcher *fetcher, const struct mark *mark)
 {
@@ -344,17 +64,37 @@ void fetch_close(struct cache *cache, struct stub *stub)
         return;
     LOCK_SCOPE(&cache->fetcher->lock);
     stub->users--;
-    release(cache, stub);
+    fetcher_release(cache, stub);
+}
+
+/* Read-ahead runs on into the next shard only for a reader that takes the shards in turn from the
+ * first. A rank that reads its own shard does not. */
+static void follow_shards(struct fetcher *fetcher, struct stub *stub, uint64_t block)
+{
+    const struct ahead *ahead = &stub->ahead;
+    bool first = !stub->previous_shard.text[0];
+    if (block == 1 && !first)
+        stub->in_turn |= token_equal(&fetcher->last_shard, &stub->previous_shard);
+    if (ahead->read == ahead->count && stub->next_shard.text[0] && (first || stub->in_turn))
+        fetcher->last_shard = stub->mark.content;
+    if (!stub->in_turn || stub->ran_on || ahead->read + ahead->guessed < ahead->count ||
+        !stub->next_shard.text[0])
+        return;
+    stub->ran_on = true;
+    /* Without its last block it stays a stub, so that its reader is seen here too. */
+    fetcher_give_head_start(fetcher, &stub->next_shard, ahead_bequest(ahead), true);
 }
 
 static void read_ahead(struct fetcher *fetcher, struct stub *stub, uint64_t block)
 {
     uint64_t first;
     uint64_t end;
+    stub->ahead.span = fetcher_longest_span(fetcher, stub);
     ahead_note_read(&stub->ahead, &fetcher->credit, block, &first, &end);
     for (uint64_t at = first; at < end; at++)
         if (ahead_wants(&stub->ahead, at))
-            enqueue(fetcher, stub, at, false);
+            fetcher_enqueue(fetcher, stub, at, false);
+    follow_shards(fetcher, stub, block);
 }
 
 struct wait {
@@ -390,6 +130,8 @@ static int pause_once(struct cache *cache, struct stub *stub, struct wait *wait,
 /* Called with the fetcher's lock, which it drops for a while. */
 static bool make_room(struct cache *cache, struct stub *stub, struct wait *wait)
 {
+    /* An evicted stub keeps its blocks for as long as it is open. */
+    fetcher_sync_all(cache);
     pthread_mutex_unlock(&cache->fetcher->lock);
     bool made = space_await(cache, &wait->attempts);
     if (!made)
@@ -412,7 +154,7 @@ static int await_block(struct cache *cache, struct stub *stub, uint64_t block, s
     bool timed_out =
         stub->failure == -ETIMEDOUT && clock_steady() - stub->failed_at < FAILURE_MEMORY;
     if (stub->blocks[block] != BLOCK_FAILED || !timed_out)
-        enqueue(cache->fetcher, stub, block, true);
+        fetcher_enqueue(cache->fetcher, stub, block, true);
     while (stub->blocks[block] != BLOCK_PRESENT) {
         bool failed = stub->blocks[block] == BLOCK_FAILED;
         if (failed && file_is_full(stub->failure)) {
@@ -425,7 +167,7 @@ static int await_block(struct cache *cache, struct stub *stub, uint64_t block, s
         } else if (failed || stub->losses - wait->losses > REFETCHES) {
             return error_set(error, stub->failure, "%s", stub->failure_message);
         }
-        enqueue(cache->fetcher, stub, block, true);
+        fetcher_enqueue(cache->fetcher, stub, block, true);
         int rc = stub->blocks[block] == BLOCK_PRESENT ? 0 : pause_once(cache, stub, wait, error);
         if (rc < 0)
             return rc;
@@ -436,7 +178,8 @@ static int await_block(struct cache *cache, struct stub *stub, uint64_t block, s
 static int await_range(struct cache *cache, struct stub *stub, uint64_t offset, uint64_t length,
                        bool ahead, const struct fetch_patience *patience, struct error *error)
 {
-    if (stub->complete || offset >= stub->source->entry->size || length == 0)
+    /* Reads of a complete file still count towards the next file's read-ahead. */
+    if (offset >= stub->source->entry->size || length == 0)
         return 0;
     uint64_t first = offset / stub->source->entry->block_size;
     uint64_t last = (offset + MIN(length, stub->source->entry->size - offset) - 1) /
@@ -445,10 +188,10 @@ static int await_range(struct cache *cache, struct stub *stub, uint64_t offset, 
                         .received = stub->source->ops->progress(stub->source),
                         .received_at = clock_steady()};
     LOCK_SCOPE(&cache->fetcher->lock);
-    check_disk(cache, stub, 0);
+    fetcher_check_disk(cache, stub, 0);
     wait.losses = stub->losses;
     for (uint64_t block = first; block <= last; block++) {
-        enqueue(cache->fetcher, stub, block, false);
+        fetcher_enqueue(cache->fetcher, stub, block, false);
         if (ahead)
             read_ahead(cache->fetcher, stub, block);
     }
@@ -490,7 +233,7 @@ void fetch_request_all(struct cache *cache, struct stub *stub)
 {
     LOCK_SCOPE(&cache->fetcher->lock);
     for (uint64_t block = 0; block < stub->block_count; block++)
-        enqueue(cache->fetcher, stub, block, false);
+        fetcher_enqueue(cache->fetcher, stub, block, false);
 }
 
 int fetch_whole(struct cache *cache, struct stub *stub, const struct fetch_patience *patience,
@@ -502,7 +245,7 @@ int fetch_whole(struct cache *cache, struct stub *stub, const struct fetch_patie
                         .received_at = clock_steady()};
     LOCK_SCOPE(&cache->fetcher->lock);
     if (rc == 0)
-        finish_if_whole(cache, stub);
+        fetcher_finish_if_whole(cache, stub);
     while (rc == 0 && !stub->complete)
         rc = stub->finishing ? pause_once(cache, stub, &wait, error)
                              : error_set(error, stub->failure, "%s", stub->failure_message);
@@ -523,8 +266,7 @@ int fetch_content(struct cache *cache, const struct token *content, struct error
 void fetch_ahead(struct cache *cache, const struct token *content)
 {
     LOCK_SCOPE(&cache->fetcher->lock);
-    g_queue_push_tail(&cache->fetcher->small_files, g_memdup2(content, sizeof *content));
-    pthread_cond_signal(&cache->fetcher->wake);
+    fetcher_give_head_start(cache->fetcher, content, UINT64_MAX, false);
 }
 
 const struct entry *fetch_entry(const struct stub *stub)

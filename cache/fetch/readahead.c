@@ -22,7 +22,7 @@ struct run {
 
 void ahead_init(struct ahead *ahead, uint64_t count, uint64_t widest)
 {
-    *ahead = (struct ahead){.count = count, .widest = widest, .marks = g_malloc0(count)};
+    *ahead = (struct ahead){.count = count, .widest = widest, .span = 1, .marks = g_malloc0(count)};
 }
 
 void ahead_clear(struct ahead *ahead)
@@ -42,9 +42,22 @@ void ahead_note_edge(struct ahead *ahead, uint64_t block)
         ahead->marks[block] |= MARK_EDGE;
 }
 
+uint64_t ahead_span(uint64_t longest, uint64_t blocks)
+{
+    uint64_t span = 1;
+    while (2 * span <= MIN(longest, blocks / 2))
+        span *= 2;
+    return span;
+}
+
 bool ahead_wants(const struct ahead *ahead, uint64_t block)
 {
     return ahead->marks[block] & (MARK_READ | MARK_GUESSED);
+}
+
+uint64_t ahead_bequest(const struct ahead *ahead)
+{
+    return MIN(ahead->loan + ahead->count / PRICE, ahead->widest);
 }
 
 /* Limits the search in each direction to the length that earns the widest window. */
@@ -67,6 +80,13 @@ static uint64_t earned_window(const struct ahead *ahead, struct run run)
     uint64_t unearned = length > 6 ? AHEAD_FREE : MIN(length - MIN(length, 2), AHEAD_FREE - 1);
     uint64_t window = MAX(unearned, (ahead->toured ? ahead->read : length) / PRICE);
     return MIN(run.start == 0 ? window + ahead->loan : window, ahead->widest);
+}
+
+static uint64_t end_of_window(const struct ahead *ahead, struct run run)
+{
+    uint64_t window = earned_window(ahead, run);
+    uint64_t end = run.end + window;
+    return end >= ahead->count ? ahead->count : end - end % ahead_span(ahead->span, window);
 }
 
 /* If the run may be a read of a single tensor, ends its window soon after that tensor. */
@@ -141,15 +161,14 @@ void ahead_note_read(struct ahead *ahead, struct ahead_credit *credit, uint64_t 
         credit->blocks -= ahead->loan;
     }
     if (ahead->read == ahead->count)
-        credit->blocks = MIN(credit->blocks + ahead->loan + ahead->count / PRICE, ahead->widest);
+        credit->blocks = MIN(credit->blocks + ahead_bequest(ahead), ahead->widest);
 
     *first = run.end;
     if (is_tour(ahead, run, block)) {
         ahead->toured = true;
         *end = guess_edges(ahead, run.end);
     } else {
-        uint64_t wanted = MIN(run.end + earned_window(ahead, run), ahead->count);
-        *end = guess(ahead, run.end, stop_at_tensor(ahead, run, wanted));
+        *end = guess(ahead, run.end, stop_at_tensor(ahead, run, end_of_window(ahead, run)));
     }
     ahead->window = 0;
     for (uint64_t at = *first; at < *end; at++)

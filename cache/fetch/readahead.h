@@ -20,6 +20,7 @@ struct ahead_credit {
 struct ahead {
     uint64_t count;  /* of blocks */
     uint64_t widest; /* the largest window, in blocks */
+    uint64_t span;   /* up to this many blocks are chosen at a time, to share a request */
     uint8_t *marks;
     uint64_t read;
     uint64_t guessed; /* blocks chosen for read-ahead, and not read yet */
@@ -42,3 +43,7 @@ void ahead_note_edge(struct ahead *ahead, uint64_t block);
 void ahead_note_read(struct ahead *ahead, struct ahead_credit *credit, uint64_t block,
                      uint64_t *first, uint64_t *end);
 bool ahead_wants(const struct ahead *ahead, uint64_t block);
+/* The blocks that the next file will get for a head start, if the rest of this one is read. */
+uint64_t ahead_bequest(const struct ahead *ahead);
+/* How many of `blocks` one request should take, so that there are at least two requests. */
+uint64_t ahead_span(uint64_t longest, uint64_t blocks);

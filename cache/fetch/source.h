@@ -2,29 +2,21 @@
  * add a row to the table in source.c. */
 #pragma once
 
+#include "backends/archive/download.h"
 #include "cache/model/state.h"
-
-/* One block, to be written at its own offset in a file. */
-struct block_request {
-    uint64_t block;
-    int fd;
-    pthread_mutex_t *writing; /* held around each write */
-    unsigned slices;          /* how many connections may share the block */
-};
 
 struct source {
     const struct source_ops *ops;
     struct entry *entry; /* the file's size, block size and checksums; fixed */
     char *name;          /* for messages; fixed */
+    bool takes_spans;    /* a request may be for several blocks; fixed */
 };
 
 struct source_ops {
     /* Locked. A new source that has this content, or NULL. */
     struct source *(*find)(struct cache *cache, const struct token *content);
-    /* Not locked, and thread-safe. Blocks until the block is written and has passed its checksum.
-     * After a failure its range in the file has undefined contents. */
-    int (*read_block)(struct source *source, const struct block_request *request,
-                      struct error *error);
+    /* Not locked, and thread-safe. Does what download_blocks() does. */
+    int (*read_block)(struct source *source, struct download *request, struct error *error);
     /* Any lock may be held. A count that grows for as long as the source delivers anything, so that
      * a reader can tell a slow source from a dead one. */
     uint64_t (*progress)(const struct source *source);

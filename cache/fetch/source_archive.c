@@ -1,6 +1,6 @@
 /* The archive as a stub's source. An object can move while it is being read: to make way for a new
  * generation, into the trash, or because another node renamed it. */
-#include "backends/archive/download.h"
+#include "backends/archive/blocks.h"
 #include "backends/archive/forward.h"
 #include "cache/fetch/cold.h"
 #include "cache/fetch/source.h"
@@ -28,7 +28,9 @@ static struct source *find(struct cache *cache, const struct token *content)
         return NULL;
     struct archived_file *file = g_new(struct archived_file, 1);
     *file = (struct archived_file){
-        .source = {&archive_source, entry_copy(holder->entry), g_strdup(holder->entry->key)},
+        .source = {&archive_source, entry_copy(holder->entry), g_strdup(holder->entry->key),
+                   holder->entry->block_size == BLOCK_BYTES &&
+                       !cache->peers->share_downloads(cache, holder->unit->directory)},
         .cache = cache,
         .content = *content,
         .directory = g_strdup(holder->unit->directory),
@@ -83,15 +85,13 @@ static struct entry *relocate(const struct archived_file *file, const struct ent
                      : NULL;
 }
 
-static int read_block(struct source *source, const struct block_request *request,
-                      struct error *error)
+static int read_block(struct source *source, struct download *request, struct error *error)
 {
     struct archived_file *file = (struct archived_file *)source;
     struct entry entry = *source->entry;
-    if (file->cache->peers->fetch(file->cache, file->directory, file->name, &entry, request))
+    if (request->more == 0 &&
+        file->cache->peers->fetch(file->cache, file->directory, file->name, &entry, request))
         return 0;
-    struct download download = {&entry,           request->block,  request->fd,
-                                request->writing, request->slices, NULL};
     struct entry *object;
     {
         LOCK_SCOPE(&file->lock);
@@ -101,7 +101,7 @@ static int read_block(struct source *source, const struct block_request *request
     for (int moves = 0; object; moves++) {
         entry.key = object->key;
         entry.etag = object->etag;
-        rc = download_block(file->cache->store, &download, error);
+        rc = download_blocks(file->cache->store, &entry, request, error);
         if (rc == 0 && moves > 0) {
             LOCK_SCOPE(&file->lock);
             entry_free(file->found);

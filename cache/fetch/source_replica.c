@@ -16,7 +16,7 @@ static struct source *find(struct cache *cache, const struct token *content)
     if (!entry)
         return NULL;
     struct replica_file file = {
-        {&replica_source, entry_copy(entry), g_strdup(entry->path)}, cache, 0};
+        {&replica_source, entry_copy(entry), g_strdup(entry->path), false}, cache, 0};
     return g_memdup2(&file, sizeof file);
 }
 
@@ -27,8 +27,7 @@ static void free_source(struct source *source)
     g_free(source);
 }
 
-static int check_block(struct source *source, const struct block_request *request,
-                       struct error *error)
+static int check_block(struct source *source, struct download *request, struct error *error)
 {
     struct replica_file *file = (struct replica_file *)source;
     const struct entry *entry = source->entry;

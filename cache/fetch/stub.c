@@ -103,6 +103,35 @@ void stub_note_ends(struct stub *stub, const GArray *ends)
     }
 }
 
+static char *name_without_digits(const char *name)
+{
+    g_auto(GStrv) words = g_strsplit_set(name, "0123456789", -1);
+    return g_strjoinv("", words);
+}
+
+static struct token shard_at(const struct holder *holder, guint index)
+{
+    const GPtrArray *entries = holder->manifest->entries;
+    const struct entry *other = index < entries->len ? entries->pdata[index] : NULL;
+    if (!other || other->size <= BLOCK_BYTES)
+        return (struct token){""};
+    g_autofree char *own_shape = name_without_digits(holder->entry->path);
+    g_autofree char *other_shape = name_without_digits(other->path);
+    return g_str_equal(own_shape, other_shape) ? other->content : (struct token){""};
+}
+
+/* A manifest has the files of a directory in the order of their names. */
+static void find_shards(struct cache *cache, struct stub *stub)
+{
+    LOCK_SCOPE(&cache->lock);
+    const struct holder *holder = contents_source(cache, &stub->mark.content);
+    guint at;
+    if (!holder || !g_ptr_array_find(holder->manifest->entries, holder->entry, &at))
+        return;
+    stub->previous_shard = shard_at(holder, at - 1);
+    stub->next_shard = shard_at(holder, at + 1);
+}
+
 int stub_new(struct cache *cache, int fd, const struct mark *mark, struct stub **stub)
 {
     struct stub *made = g_new0(struct stub, 1);
@@ -124,10 +153,12 @@ int stub_new(struct cache *cache, int fd, const struct mark *mark, struct stub *
     }
     made->block_count = blocks_count(made->source->entry);
     made->blocks = g_malloc0(made->block_count);
-    /* The widest window is two blocks for each connection, so that none sits idle. */
-    ahead_init(
-        &made->ahead, made->block_count,
-        divide_up(BLOCK_BYTES * 2 * parallel_connections(), made->source->entry->block_size));
+    /* The widest window is a span for each connection, so that none sits idle. */
+    ahead_init(&made->ahead, made->block_count,
+               divide_up(BLOCK_BYTES * MAX_SPAN * parallel_connections(),
+                         made->source->entry->block_size));
+    if (made->block_count > 1)
+        find_shards(cache, made);
     load_blocks(cache, made);
     if (made->present > 0 && made->blocks[0] == BLOCK_PRESENT) {
         g_autoptr(GArray) ends = stub_tensor_ends(made);

@@ -1,9 +1,13 @@
-/* Shared by fetch.c, which queues blocks and waits for them, and stub.c, which uses the disk. */
+/* Shared by fetch.c, which waits for blocks, fetcher.c, which gets them, and stub.c, which uses the
+ * disk. */
 #pragma once
 
 #include "cache/fetch/fetch.h"
 #include "cache/fetch/readahead.h"
 #include "cache/fetch/source.h"
+
+/* The most blocks that one request fetches. */
+#define MAX_SPAN 4
 
 enum block_state {
     BLOCK_ABSENT,
@@ -19,6 +23,9 @@ struct stub {
     struct mark mark;
     struct source *source;
     uint64_t block_count;
+    /* The files beside it in its save whose names differ only in numbers; "" where it has none. */
+    struct token previous_shard;
+    struct token next_shard;
 
     int fd;       /* for writing; closed by the thread that completes the file */
     int watch_fd; /* only receives reports of failed write-backs, under the fetcher's lock */
@@ -34,7 +41,10 @@ struct stub {
     bool unsaved;
     bool saving;
     bool finishing;
-    bool unattended; /* fetch it all even with no user */
+    bool unattended;        /* its queued blocks are fetched even with no user */
+    int64_t unsynced_since; /* 0 unless it is in the fetcher's queue of that name */
+    bool in_turn; /* its reading began when all earlier shards had been read whole, in order */
+    bool ran_on;  /* read-ahead has gone on into the next shard */
     struct ahead ahead;
     int failure;
     char *failure_message;

@@ -22,7 +22,8 @@ enum tier tier_of_unit(struct cache *cache, const struct unit *unit)
     FOR_EACH (struct entry, entry, unit->sealed->entries) {
         bool cold = entry->size > 0 && cold_has_content(cache, &entry->content);
         bool counts = entry->size >= (unit_is_save(unit) ? SMALL_FILE : 1);
-        if ((cold || (counts && !away)) && held_look(cache->disk, &entry->content).stub) {
+        if ((cold || (counts && !away && !unit->stubless)) &&
+            held_look(cache->disk, &entry->content).stub) {
             if (cold)
                 return TIER_COLD;
             away = true;

@@ -2,7 +2,9 @@
 
 #include <fcntl.h>
 
+#include "backends/archive/bundle.h"
 #include "base/file.h"
+#include "base/log.h"
 #include "base/path.h"
 #include "cache/disk/ballast.h"
 #include "cache/disk/ctime.h"
@@ -147,13 +149,39 @@ static char *take_request(struct cache *cache, bool *refresh, bool *deferred)
     return NULL;
 }
 
+/* A failure costs a new node only some requests, and that node then bundles the records. */
+static bool bundle_next(struct cache *cache)
+{
+    g_autofree char *path = NULL;
+    g_autoptr(GPtrArray) records = g_ptr_array_new_with_free_func((GDestroyNotify)record_unref);
+    {
+        LOCK_SCOPE(&cache->lock);
+        if (!(path = g_queue_pop_head(&cache->bundle_queue)))
+            return false;
+        struct folder *folder = folder_find(cache, path);
+        g_autoptr(GHashTable) units = folder ? g_steal_pointer(&folder->unbundled) : NULL;
+        if (units)
+            FOR_EACH_VALUE (struct unit, unit, units)
+                if (unit->record->etag)
+                    g_ptr_array_add(records, record_ref(unit->record));
+    }
+    struct error error;
+    if (bundle_add(cache->store, path, records, &error) < 0 && !cache->cancelled)
+        log_info("cannot bundle the records of /%s: %s", path, error.message);
+    LOCK_SCOPE(&cache->lock);
+    struct folder *folder = folder_find(cache, path);
+    if (folder)
+        folder->bundling = false;
+    return true;
+}
+
 bool lister_step(struct cache *cache)
 {
     bool refresh = false;
     bool deferred = false;
     g_autofree char *path = take_request(cache, &refresh, &deferred);
     if (!path)
-        return false;
+        return bundle_next(cache);
     struct error error;
     if ((deferred ? find_deferred : lister_fill)(cache, path, &error) < 0)
         state_report(cache, "cannot list /%s in the archive: %s", path, error.message);
@@ -169,7 +197,7 @@ static void *run_lister(void *context)
         if (lister_step(cache))
             continue;
         LOCK_SCOPE(&cache->lock);
-        if (!has_request(cache) && !cache->cancelled)
+        if (!has_request(cache) && cache->bundle_queue.length == 0 && !cache->cancelled)
             pthread_cond_wait(&cache->lister_wake, &cache->lock);
     }
     return NULL;

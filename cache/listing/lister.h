@@ -10,7 +10,7 @@ struct listers {
 };
 
 int listers_start(struct cache *cache);
-/* Does the next requested listing in this thread, or returns false if there is none. */
+/* Does the next requested listing or bundling in this thread, or returns false if there is none. */
 bool lister_step(struct cache *cache);
 
 /* Lists and merges now, in this thread. */

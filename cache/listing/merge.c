@@ -453,8 +453,7 @@ int merge_directory(struct cache *cache, const char *directory, bool first, bool
                     struct error *error)
 {
     g_autoptr(GHashTable) seen = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
-    g_autoptr(GHashTable) records =
-        g_hash_table_new_full(g_str_hash, g_str_equal, g_free, (GDestroyNotify)record_unref);
+    g_autoptr(GHashTable) records = listing_records_new();
     g_autoptr(GPtrArray) known = NULL;
     struct merger merger = {.cache = cache, .directory = directory, .seen = seen};
     {

@@ -190,6 +190,8 @@ int task_commit(struct cache *cache, struct unit *unit, struct error *error)
         &sender, open_held, recall, remember, forget, advance, &unit->task.upload_cancelled};
 
     auto_record struct record *known = NULL;
+    /* Freeing a large one is slow, so this keeps it until the cache is unlocked. */
+    auto_manifest struct manifest *sending = NULL;
     auto_manifest struct manifest *expired = NULL;
     g_autoptr(GHashTable) origins = NULL;
     g_autoptr(GPtrArray) formers = unit_array_new();
@@ -209,7 +211,7 @@ int task_commit(struct cache *cache, struct unit *unit, struct error *error)
         sender.rewrites = unit->sealed_rewrites;
         known = unit->record ? record_ref(unit->record) : NULL;
         const struct manifest *base = unit_current(unit);
-        commit.manifest = unit->sending;
+        commit.manifest = sending = manifest_ref(unit->sending);
         expired = base ? NULL : cold_expired(cache, unit);
         commit.base = base ? base : expired;
         commit.origins = origins = find_origins(cache, unit, formers);

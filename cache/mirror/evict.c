@@ -139,6 +139,10 @@ int task_evict(struct cache *cache, struct unit *unit, struct error *error)
     if (rc < 0 && !file_is_full(rc))
         return rc;
     rc = 0;
+    {
+        LOCK_SCOPE(&cache->lock);
+        unit->stubless = false;
+    }
 
     uint64_t smallest = archived->kind == KIND_LOOSE ? 1 : SMALL_FILE;
     FOR_EACH (struct entry, entry, archived->entries)

@@ -134,6 +134,7 @@ int task_tidy(struct cache *cache, struct unit *unit, struct error *error)
     auto_record struct record *record = NULL;
     g_autoptr(GHashTable) needed = NULL;
     g_autoptr(GHashTable) copied = NULL;
+    bool vacates;
     {
         LOCK_SCOPE(&cache->lock);
         if (!unit->record)
@@ -141,6 +142,7 @@ int task_tidy(struct cache *cache, struct unit *unit, struct error *error)
         record = record_ref(unit->record);
         needed = contents_needed_from(cache, unit);
         copied = contents_copied_from(cache, unit);
+        vacates = unit_is_supplanted(cache, unit);
     }
     /* Flush first. Otherwise, after a crash, renamed stubs would know only the objects that are
      * being deleted. */
@@ -148,7 +150,8 @@ int task_tidy(struct cache *cache, struct unit *unit, struct error *error)
     if (rc < 0)
         return rc;
     rc = archive_tidy(cache->store, &record,
-                      &(struct tidying){cache->disk->id, clock_wall(), needed, copied}, error);
+                      &(struct tidying){cache->disk->id, clock_wall(), needed, copied, vacates},
+                      error);
     LOCK_SCOPE(&cache->lock);
     unit_set_record(cache, unit, record);
     return rc;

@@ -8,6 +8,7 @@
 #include "cache/mirror/room.h"
 #include "cache/mirror/sweep.h"
 #include "cache/mirror/task.h"
+#include "cache/model/contents.h"
 #include "cache/model/drop.h"
 #include "cache/model/folder.h"
 #include "cache/model/foreign.h"
@@ -19,6 +20,8 @@
 #include "cache/seal/evidence.h"
 
 #define TICK (200 * MILLISECOND)
+/* An idle mount still has to notice that trash expires, or that other programs fill its disk. */
+#define IDLE_TICK (5 * SECOND)
 #define PAUSE_MIN (5 * MILLISECOND)
 
 static void protect(struct cache *cache, const char *path, enum reason reason)
@@ -36,12 +39,16 @@ static void protect_best(struct cache *cache, const struct unit *unit)
     }
 }
 
-static void find_protected(struct cache *cache)
+void scheduler_protect(struct cache *cache, bool resting_too)
 {
-    FOR_EACH_VALUE (struct series, series, cache->series)
-        FOR_EACH (struct unit, unit, series->units)
+    FOR_EACH_VALUE (struct series, series, cache->series) {
+        const GPtrArray *units = series_sorted(series);
+        for (guint i = resting_too ? 0 : series->resting; i < units->len; i++) {
+            struct unit *unit = units->pdata[i];
             unit->plan.protection =
                 unit->sealed && unit->sealed->pinned ? REASON_PINNED : REASON_NONE;
+        }
+    }
     FOR_EACH_VALUE (struct series, series, cache->series) {
         const struct unit *newest = series_newest(series);
         if (newest)
@@ -50,10 +57,13 @@ static void find_protected(struct cache *cache)
         if (resumable && resumable->plan.protection == REASON_NONE)
             resumable->plan.protection = REASON_RESUMABLE;
         /* The framework's own record says which of the scored ones matter. */
-        if (!newest || newest->sealed->best->len == 0)
-            FOR_EACH (struct unit, unit, series->units)
-                if (unit->curated && unit->plan.protection == REASON_NONE)
-                    unit->plan.protection = REASON_CURATED;
+        if (newest && newest->sealed->best->len > 0)
+            continue;
+        for (guint i = resting_too ? 0 : series->resting; i < series->units->len; i++) {
+            struct unit *unit = series->units->pdata[i];
+            if (unit->curated && unit->plan.protection == REASON_NONE)
+                unit->plan.protection = REASON_CURATED;
+        }
     }
     FOR_EACH_VALUE (struct link, link, cache->links)
         protect(cache, link->target, REASON_LINKED);
@@ -75,10 +85,26 @@ static struct policy_checkpoint describe(const struct unit *unit)
     };
 }
 
+/* The policy leaves these alone whatever comes after them, and no older checkpoint has a bearing on
+ * a newer one. So a long run costs no more to plan than a short one. */
+static void let_oldest_rest(struct series *series)
+{
+    const GPtrArray *units = series_sorted(series);
+    for (; series->resting < units->len; series->resting++) {
+        struct unit *unit = units->pdata[series->resting];
+        if (!unit_is_whole(unit) || !unit_is_archived(unit) ||
+            !(unit_is_evicted(unit) || unit_is_doubtful(unit)))
+            return;
+        unit->plan.rests = true;
+        unit->plan.action = ACTION_KEEP;
+    }
+}
+
 static void plan_series(struct cache *cache, struct series *series)
 {
-    evidence_clear_doubts(cache, series);
-    g_autoptr(GPtrArray) units = g_ptr_array_copy((GPtrArray *)series_sorted(series), NULL, NULL);
+    g_autoptr(GPtrArray) units = series_awake(series);
+    if (units->len == 0)
+        return;
     g_autofree struct policy_checkpoint *checkpoints = g_new(struct policy_checkpoint, units->len);
     g_autofree enum action *actions = g_new(enum action, units->len);
     for (guint i = 0; i < units->len; i++)
@@ -141,7 +167,11 @@ void scheduler_plan(struct cache *cache)
 {
     if (!cache->config->read_only)
         links_attach(cache);
-    find_protected(cache);
+    FOR_EACH_VALUE (struct series, series, cache->series) {
+        evidence_clear_doubts(cache, series);
+        let_oldest_rest(series);
+    }
+    scheduler_protect(cache, false);
     FOR_EACH_VALUE (struct series, series, cache->series)
         plan_series(cache, series);
     find_occupied(cache);
@@ -189,7 +219,7 @@ static bool dispatch(struct cache *cache, struct unit *unit, GPtrArray *lanes[LA
     return task == TASK_NONE && !unit_has_diverged(unit);
 }
 
-static void hand_out_tasks(struct cache *cache, GPtrArray *surplus)
+static void hand_out_tasks(struct cache *cache, GPtrArray *surplus, GPtrArray *uncounted)
 {
     LOCK_SCOPE(&cache->lock);
     scheduler_plan(cache);
@@ -202,6 +232,10 @@ static void hand_out_tasks(struct cache *cache, GPtrArray *surplus)
     GPtrArray *lanes[LANE_COUNT] = {[LANE_BULK] = bulk, [LANE_SMALL] = small};
     FOR_EACH (struct unit, unit, units) {
         unit_check(cache, unit);
+        if (contents_await_census(unit)) {
+            g_ptr_array_add(uncounted, unit_ref(unit));
+            cache->scheduler_wanted = true;
+        }
         if (unit->series && unit->plan.action == ACTION_DROP)
             g_ptr_array_add(surplus, unit_ref(unit));
         else if (dispatch(cache, unit, lanes))
@@ -248,9 +282,12 @@ int64_t scheduler_pass(struct cache *cache, int64_t *room_at)
     }
     tree_retry_deletions(cache->disk);
     g_autoptr(GPtrArray) surplus = unit_array_new();
+    g_autoptr(GPtrArray) uncounted = unit_array_new();
     int64_t began = clock_steady();
-    hand_out_tasks(cache, surplus);
+    hand_out_tasks(cache, surplus, uncounted);
     int64_t locked = clock_steady() - began;
+    FOR_EACH (struct unit, unit, uncounted)
+        contents_take_census(cache, unit);
 
     /* After a power cut, a save that the index lacks counts as torn. So older checkpoints are
      * dropped only once the index has the newer ones. */
@@ -276,17 +313,30 @@ int64_t scheduler_pass(struct cache *cache, int64_t *room_at)
     return locked;
 }
 
+/* Locked. */
+static bool is_active(const struct cache *cache)
+{
+    return cache->scheduler_wanted || cache->room_wanted || g_hash_table_size(cache->dirty) > 0 ||
+           cache->mirror->upload_rate.bytes_per_second > 0 ||
+           cache->mirror->download_rate.bytes_per_second > 0;
+}
+
 void *scheduler_run(void *context)
 {
     struct cache *cache = context;
     int64_t room_at = 0;
+    int64_t active_at = clock_steady();
     while (!cache->cancelled) {
         /* Calls on the mount need the lock too, so sleep ten times as long as it was held. */
         int64_t locked = scheduler_pass(cache, &room_at);
         clock_sleep(CLAMP(10 * locked, PAUSE_MIN, 2 * SECOND));
         LOCK_SCOPE(&cache->lock);
+        active_at = is_active(cache) ? clock_steady() : active_at;
+        int64_t pause = CLAMP((clock_steady() - active_at) / 8, TICK, IDLE_TICK);
+        cache->scheduler_dozes = pause > TICK;
         if (!cache->scheduler_wanted && !cache->cancelled)
-            clock_wait(&cache->scheduler_wake, &cache->lock, TICK);
+            clock_wait(&cache->scheduler_wake, &cache->lock, pause);
+        active_at = cache->scheduler_wanted ? clock_steady() : active_at;
     }
     return NULL;
 }

@@ -90,9 +90,13 @@ static bool wants_tidying(struct cache *cache, const struct unit *unit)
     int64_t now = clock_wall();
     if (!unit->tidy_at || unit->tidy_at > now || unit->sending)
         return false;
+    /* The question comes up again when its task has ended. */
+    if (unit->task.busy)
+        return false;
     g_autoptr(GHashTable) needed = contents_needed_from(cache, unit);
-    return archive_is_untidy(cache->store, unit->record,
-                             &(struct tidying){cache->disk->id, now, needed, NULL});
+    return archive_is_untidy(
+        cache->store, unit->record,
+        &(struct tidying){cache->disk->id, now, needed, NULL, unit_is_supplanted(cache, unit)});
 }
 
 /* Whether renamed stubs still find their objects through this unit's record. */
@@ -125,6 +129,8 @@ enum task task_of(struct cache *cache, const struct unit *unit)
     CHECK_LOCKED(cache);
     if (unit->aside)
         return TASK_NONE;
+    if (contents_await_census(unit))
+        return TASK_DEFERRED;
     enum task task = TASK_NONE;
     if (!cache->config->read_only) {
         /* Clean up first, because a unit can track only one abandoned upload. */

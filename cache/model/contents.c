@@ -1,26 +1,39 @@
 #include "cache/model/contents.h"
 
+#include "backends/archive/sweep.h"
 #include "cache/disk/held.h"
 #include "cache/model/replicas.h"
 
-static void remove_holders(struct cache *cache, const struct unit *unit, const struct entry *entry)
+static bool any_is_sealed(const GPtrArray *holders, bool saves_only)
 {
-    GPtrArray *holders = g_hash_table_lookup(cache->contents, entry->content.text);
-    if (!holders)
-        return;
-    for (guint i = holders->len; i-- > 0;)
-        if (((struct holder *)holders->pdata[i])->unit == unit)
-            g_ptr_array_remove_index_fast(holders, i);
-    if (holders->len == 0)
-        g_hash_table_remove(cache->contents, entry->content.text);
+    FOR_EACH (struct holder, holder, holders)
+        if (!holder->archived && (!saves_only || holder->manifest->kind != KIND_LOOSE))
+            return true;
+    return false;
 }
 
-static void add_holders(struct cache *cache, struct unit *unit, struct manifest *manifest,
+static void remove_holders(struct cache *cache, const struct unit *unit,
+                           const struct manifest *manifest, bool archived)
+{
+    FOR_EACH (struct entry, entry, manifest->entries) {
+        GPtrArray *holders = g_hash_table_lookup(cache->contents, entry->content.text);
+        if (!holders)
+            continue;
+        for (guint i = holders->len; i-- > 0;) {
+            const struct holder *holder = holders->pdata[i];
+            if (holder->unit == unit && holder->entry == entry && holder->archived == archived)
+                g_ptr_array_remove_index(holders, i);
+        }
+        if (!archived && !any_is_sealed(holders, false) && !replicas_keep(cache, &entry->content))
+            held_note_candidate(cache->disk, &entry->content);
+        if (holders->len == 0)
+            g_hash_table_remove(cache->contents, entry->content.text);
+    }
+}
+
+static void add_holders(struct cache *cache, struct unit *unit, const struct manifest *manifest,
                         bool archived)
 {
-    if (!manifest)
-        return;
-    g_ptr_array_add(unit->indexed, manifest_ref(manifest));
     FOR_EACH (struct entry, entry, manifest->entries) {
         if (!entry->content.text[0] || (archived && !entry->etag))
             continue;
@@ -34,26 +47,37 @@ static void add_holders(struct cache *cache, struct unit *unit, struct manifest 
     }
 }
 
+/* `manifests` begins with `local` that are sealed or being sent. The others are archived. */
+static bool is_among(const GPtrArray *manifests, guint local, const void *manifest, bool archived)
+{
+    for (guint i = archived ? local : 0; i < (archived ? manifests->len : local); i++)
+        if (manifests->pdata[i] == manifest)
+            return true;
+    return false;
+}
+
 void contents_update(struct cache *cache, struct unit *unit)
 {
     CHECK_LOCKED(cache);
     g_autoptr(GPtrArray) before = unit->indexed;
-    unit->indexed = manifest_array_new();
-    FOR_EACH (struct manifest, manifest, before)
-        FOR_EACH (struct entry, entry, manifest->entries)
-            remove_holders(cache, unit, entry);
-
-    add_holders(cache, unit, unit->sealed, false);
-    add_holders(cache, unit, unit->sending, false);
+    guint local_before = unit->indexed_local;
+    GPtrArray *now = unit->indexed = manifest_array_new();
+    if (unit->sealed)
+        g_ptr_array_add(now, manifest_ref(unit->sealed));
+    if (unit->sending && unit->sending != unit->sealed)
+        g_ptr_array_add(now, manifest_ref(unit->sending));
+    guint local = unit->indexed_local = now->len;
     if (unit->record)
         FOR_EACH (struct manifest, manifest, unit->record->manifests)
             if (manifest->state != MANIFEST_INTENT)
-                add_holders(cache, unit, manifest, true);
+                g_ptr_array_add(now, manifest_ref(manifest));
 
-    FOR_EACH (struct manifest, manifest, before)
-        FOR_EACH (struct entry, entry, manifest->entries)
-            if (entry->content.text[0] && !contents_are_sealed(cache, &entry->content, false))
-                held_note_candidate(cache->disk, &entry->content);
+    for (guint i = 0; i < now->len; i++)
+        if (!is_among(before, local_before, now->pdata[i], i >= local))
+            add_holders(cache, unit, now->pdata[i], i >= local);
+    for (guint i = 0; i < before->len; i++)
+        if (!is_among(now, local, before->pdata[i], i >= local_before))
+            remove_holders(cache, unit, before->pdata[i], i >= local_before);
 }
 
 const GPtrArray *contents_holders(struct cache *cache, const struct token *content)
@@ -78,11 +102,8 @@ const struct holder *contents_source(struct cache *cache, const struct token *co
 bool contents_are_sealed(struct cache *cache, const struct token *content, bool saves_only)
 {
     CHECK_LOCKED(cache);
-    const GPtrArray *holders = contents_holders(cache, content);
-    FOR_EACH (struct holder, holder, holders)
-        if (!holder->archived && (!saves_only || holder->manifest->kind != KIND_LOOSE))
-            return true;
-    return replicas_keep(cache, content);
+    return any_is_sealed(contents_holders(cache, content), saves_only) ||
+           replicas_keep(cache, content);
 }
 
 bool contents_were_synced(struct cache *cache, const struct token *content)
@@ -115,17 +136,52 @@ static bool is_current_elsewhere(const GPtrArray *holders, const struct entry *e
     return false;
 }
 
-static bool is_needed(struct cache *cache, const struct entry *entry)
+static bool may_have_name(const struct unit *unit, const struct token *content)
+{
+    return !unit->plan.named || g_hash_table_contains(unit->plan.named, content->text);
+}
+
+bool contents_await_census(const struct unit *unit)
+{
+    if (!unit_is_removed(unit) || unit->plan.named)
+        return false;
+    FOR_EACH (struct manifest, manifest, unit->indexed)
+        if (manifest->entries->len > MANY_FILES)
+            return true;
+    return false;
+}
+
+void contents_take_census(struct cache *cache, struct unit *unit)
+{
+    g_autoptr(GPtrArray) manifests = NULL;
+    unsigned returns;
+    {
+        LOCK_SCOPE(&cache->lock);
+        manifests = g_ptr_array_ref(unit->indexed);
+        returns = unit->returns;
+    }
+    g_autoptr(GHashTable) named = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    FOR_EACH (struct manifest, manifest, manifests)
+        FOR_EACH (struct entry, entry, manifest->entries)
+            if (held_look(cache->disk, &entry->content).names > 0)
+                g_hash_table_add(named, g_strdup(entry->content.text));
+    LOCK_SCOPE(&cache->lock);
+    if (contents_await_census(unit) && unit->returns == returns)
+        unit->plan.named = g_steal_pointer(&named);
+}
+
+static bool is_needed(struct cache *cache, const struct unit *unit, const struct entry *entry)
 {
     const GPtrArray *holders = contents_holders(cache, &entry->content);
     if (!entry->content.text[0] || is_current_elsewhere(holders, entry))
         return false;
     if (cache->is_being_fetched(cache, &entry->content))
         return true;
-    struct held held = held_look(cache->disk, &entry->content);
-    if (held.exists && !held.stub)
+    bool sealed = contents_are_sealed(cache, &entry->content, false);
+    if (!sealed && !may_have_name(unit, &entry->content))
         return false;
-    return held.names > 0 || contents_are_sealed(cache, &entry->content, false);
+    struct held held = held_look(cache->disk, &entry->content);
+    return (!held.exists || held.stub) && (held.names > 0 || sealed);
 }
 
 GHashTable *contents_needed_from(struct cache *cache, const struct unit *unit)
@@ -144,7 +200,7 @@ GHashTable *contents_needed_from(struct cache *cache, const struct unit *unit)
     FOR_EACH (struct manifest, manifest, unit->record->manifests)
         FOR_EACH (struct entry, entry, manifest->entries)
             if (entry->etag && !g_hash_table_contains(shared, entry->id.text) &&
-                is_needed(cache, entry))
+                is_needed(cache, unit, entry))
                 g_hash_table_add(needed, g_strdup(entry->id.text));
     return needed;
 }
@@ -200,8 +256,14 @@ struct unit *contents_predecessor(struct cache *cache, const struct manifest *ma
     return latest;
 }
 
+/* Asking whether an heir is archived takes a pass over its files, so the last answer is kept. */
+struct heir {
+    const struct unit *unit;
+    bool archived;
+};
+
 static enum succession succession_of(struct cache *cache, const struct unit *unit,
-                                     const struct entry *entry)
+                                     const struct entry *entry, struct heir *last)
 {
     enum succession best = SUCCESSION_NONE;
     bool claimed = false;
@@ -211,14 +273,17 @@ static enum succession succession_of(struct cache *cache, const struct unit *uni
         if (heir == unit || unit_is_removed(heir) || holder->manifest != heir->sealed)
             continue;
         claimed = true;
-        if (unit_data_is_archived(heir))
+        if (heir != last->unit)
+            *last = (struct heir){heir, unit_data_is_archived(heir)};
+        if (last->archived)
             return SUCCESSION_COMPLETE;
         /* Some stores refuse a key where a file and a directory would share a name. */
         if (unit_is_due(heir) && heir->task.failure != -ENOTDIR && heir->task.failure != -EISDIR)
             best = SUCCESSION_PENDING;
     }
-    return claimed || held_look(cache->disk, &entry->content).names == 0 ? best
-                                                                         : SUCCESSION_UNSETTLED;
+    bool unsealed = !claimed && may_have_name(unit, &entry->content) &&
+                    held_look(cache->disk, &entry->content).names > 0;
+    return unsealed ? SUCCESSION_UNSETTLED : best;
 }
 
 enum succession contents_succession(struct cache *cache, const struct unit *unit,
@@ -226,12 +291,14 @@ enum succession contents_succession(struct cache *cache, const struct unit *unit
 {
     CHECK_LOCKED(cache);
     bool seen[SUCCESSION_COMPLETE + 1] = {false};
-    FOR_EACH (struct entry, entry, manifest->entries)
+    struct heir last = {0};
+    FOR_EACH (struct entry, entry, manifest->entries) {
         if (entry->type == ENTRY_FILE)
-            seen[entry->content.text[0] ? succession_of(cache, unit, entry) : SUCCESSION_NONE] =
-                true;
-    if (seen[SUCCESSION_UNSETTLED])
-        return SUCCESSION_UNSETTLED;
+            seen[entry->content.text[0] ? succession_of(cache, unit, entry, &last)
+                                        : SUCCESSION_NONE] = true;
+        if (seen[SUCCESSION_UNSETTLED])
+            return SUCCESSION_UNSETTLED;
+    }
     if (seen[SUCCESSION_PENDING])
         return SUCCESSION_PENDING;
     return seen[SUCCESSION_NONE] ? SUCCESSION_NONE : SUCCESSION_COMPLETE;

@@ -40,6 +40,13 @@ GHashTable *contents_copied_from(struct cache *cache, const struct unit *unit);
  * that is still due. */
 struct unit *contents_predecessor(struct cache *cache, const struct manifest *manifest);
 
+/* What became of a removed save depends on which of its files still have names in the tree. For a
+ * save of many files, asking the disk takes too long to do locked, so a *census* notes the few that
+ * do. A file that has lost its last name gets no other while the save stays removed. */
+bool contents_await_census(const struct unit *unit);
+/* Not locked. */
+void contents_take_census(struct cache *cache, struct unit *unit);
+
 enum succession {
     SUCCESSION_NONE,      /* some of its files were deleted, and the others are accounted for */
     SUCCESSION_UNSETTLED, /* some are in the tree under names that are not sealed yet */

@@ -1,5 +1,6 @@
 #include "cache/model/folder.h"
 
+#include "backends/archive/bundle.h"
 #include "base/path.h"
 #include "cache/model/persist.h"
 
@@ -7,6 +8,7 @@ void folder_free(struct folder *folder)
 {
     g_free(folder->path);
     g_free(folder->failure_message);
+    g_clear_pointer(&folder->unbundled, g_hash_table_unref);
     g_free(folder);
 }
 
@@ -147,4 +149,24 @@ void folder_note_forgotten(struct cache *cache, const char *path)
     struct folder *folder = folder_find(cache, path);
     if (folder)
         folder->forgot_at = ++cache->syncs;
+}
+
+void folder_note_record(struct cache *cache, struct unit *unit)
+{
+    struct folder *folder = folder_find(cache, unit->directory);
+    if (!folder)
+        return;
+    if (!unit->record || unit->record->bundled || !unit_is_save(unit)) {
+        if (folder->unbundled)
+            g_hash_table_remove(folder->unbundled, unit);
+        return;
+    }
+    folder->unbundled = folder->unbundled ?: g_hash_table_new(NULL, NULL);
+    g_hash_table_add(folder->unbundled, unit);
+    if (!unit->owns_tidying || folder->bundling ||
+        g_hash_table_size(folder->unbundled) < BUNDLE_FROM)
+        return;
+    folder->bundling = true;
+    g_queue_push_tail(&cache->bundle_queue, g_strdup(folder->path));
+    pthread_cond_signal(&cache->lister_wake);
 }

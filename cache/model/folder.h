@@ -31,7 +31,9 @@ struct folder {
     int64_t fresh_until;
     uint64_t large_seals; /* these two are for seal/suggest.c */
     bool suggested;
-    uint64_t forgot_at; /* cache->syncs when a unit of it was last forgotten */
+    GHashTable *unbundled; /* a set of its saves whose records no bundle is known to have */
+    bool bundling;         /* it is in the bundle queue, or a lister is at work on that */
+    uint64_t forgot_at;    /* cache->syncs when a unit of it was last forgotten */
 };
 
 void folder_free(struct folder *folder);
@@ -56,6 +58,8 @@ void folder_request(struct cache *cache, const char *path);
 void folder_want_fresh(struct cache *cache, const char *path);
 /* Keeps a listing that is under way from bringing a forgotten unit back. */
 void folder_note_forgotten(struct cache *cache, const char *path);
+/* The unit's record has changed, or gone. Bundles are left to the nodes that write records. */
+void folder_note_record(struct cache *cache, struct unit *unit);
 /* Whether a listing would be too old to show a reader without first trying for a newer one. */
 bool folder_is_stale(struct cache *cache, const char *path);
 

@@ -28,6 +28,8 @@ void members_touch(struct cache *cache, struct unit *unit, int64_t at)
     if (!was_dirty) {
         unit->sealing.dirty_since = at;
         pthread_cond_signal(&cache->sealer_wake);
+        if (cache->scheduler_dozes)
+            state_wake_scheduler(cache);
         membership_note_change(cache, unit, true);
     }
     unit->touches++;
@@ -162,6 +164,7 @@ void members_note_change(struct cache *cache, const char *path, enum change_kind
             pthread_cond_signal(&cache->sealer_wake);
     }
     change->at = clock_steady();
+    change->put_off = false;
     if (kind != CHANGE_CLOSE)
         change->order = state_next_order(cache);
 

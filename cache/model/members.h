@@ -6,6 +6,7 @@
 struct change {
     int64_t at; /* steady clock */
     int64_t order;
+    bool put_off;    /* it was below this path, whose classification has been put off */
     bool has_writer; /* it was made through the mount, by this process: */
     uint64_t writer;
 };

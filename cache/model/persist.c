@@ -13,7 +13,7 @@
 #define DEFERRED_PREFIX "deferred/"
 #define STARTED_KEY "started"
 
-/* How many units are serialised before others get the lock. */
+/* How many units are looked at before others get the lock. */
 #define BATCH 256
 
 static char *index_key(const char *prefix, const char *key)
@@ -31,31 +31,55 @@ static void put(struct cache *cache, const char *prefix, const char *key, json_t
     index_put(cache->index, name, text);
 }
 
-static json_t *optional_manifest(const struct manifest *manifest)
+/* A unit's entry in the index. Manifests can be large, so they become JSON only after the cache
+ * has been unlocked. */
+struct snapshot {
+    struct unit *unit;
+    json_t *json; /* NULL if it needs no entry */
+    struct manifest *manifests[3];
+    struct record *record;
+    char *text;
+};
+
+static const char *const manifest_fields[] = {"sealed", "sending", "abandoned"};
+
+static void take_snapshot(struct unit *unit, struct snapshot *snapshot)
 {
-    return manifest ? manifest_to_json(manifest, FORM_LOCAL) : NULL;
+    *snapshot = (struct snapshot){.unit = unit_ref(unit)};
+    if (!unit->sealed && !unit->record && !unit->sending && !unit->abandoned && !unit->aside)
+        return;
+    bool archived = unit_is_archived(unit);
+    struct manifest *manifests[] = {archived ? NULL : unit->sealed, unit->sending, unit->abandoned};
+    for (size_t i = 0; i < G_N_ELEMENTS(manifests); i++)
+        snapshot->manifests[i] = manifests[i] ? manifest_ref(manifests[i]) : NULL;
+    snapshot->record = unit->record ? record_ref(unit->record) : NULL;
+    snapshot->json =
+        json_pack("{ss ss# si sb ss si si sb sb sb sb sb sb sb ss* ss* ss* si sI sI}", "directory",
+                  unit->directory, "name", unit->name, (int)strcspn(unit->name, "/"), "kind",
+                  (int)unit->kind, "archived", archived, "base", unit->base.text, "reason",
+                  (int)(unit->reason > REASON_JOB ? REASON_ALWAYS : unit->reason), "exact_reason",
+                  (int)unit->reason, "due", unit_is_due(unit), "removed", unit_is_removed(unit),
+                  "forced", unit_is_removed_by_name(unit), "trash_base", unit->trash_base,
+                  "evicted", unit_is_evicted(unit), "fetched", unit->state.bytes == BYTES_FETCHED,
+                  "foreign", unit->foreign, "aside", unit->aside, "aside_path", unit->aside_path,
+                  "aside_why", unit->aside ? unit->waiting_for : NULL, "disk_failure",
+                  unit->aside ? -unit->disk_failure : 0, "step", (json_int_t)unit->step, "order",
+                  (json_int_t)unit->saved_order);
 }
 
-static json_t *unit_to_json(const struct unit *unit)
+/* Leaves only `unit` and `text`. */
+static void write_snapshot(struct snapshot *snapshot)
 {
-    if (!unit->sealed && !unit->record && !unit->sending && !unit->abandoned && !unit->aside)
-        return NULL;
-    bool archived = unit_is_archived(unit);
-    return json_pack(
-        "{ss ss# si sb so* so* so* so* ss si si sb sb sb sb sb sb sb ss* ss* ss* si sI sI}",
-        "directory", unit->directory, "name", unit->name, (int)strcspn(unit->name, "/"), "kind",
-        (int)unit->kind, "archived", archived, "sealed",
-        archived ? NULL : optional_manifest(unit->sealed), "sending",
-        optional_manifest(unit->sending), "abandoned", optional_manifest(unit->abandoned), "record",
-        unit->record ? record_to_json(unit->record, FORM_LOCAL) : NULL, "base", unit->base.text,
-        "reason", (int)(unit->reason > REASON_JOB ? REASON_ALWAYS : unit->reason), "exact_reason",
-        (int)unit->reason, "due", unit_is_due(unit), "removed", unit_is_removed(unit), "forced",
-        unit_is_removed_by_name(unit), "trash_base", unit->trash_base, "evicted",
-        unit_is_evicted(unit), "fetched", unit->state.bytes == BYTES_FETCHED, "foreign",
-        unit->foreign, "aside", unit->aside, "aside_path", unit->aside_path, "aside_why",
-        unit->aside ? unit->waiting_for : NULL, "disk_failure",
-        unit->aside ? -unit->disk_failure : 0, "step", (json_int_t)unit->step, "order",
-        (json_int_t)unit->saved_order);
+    json_auto_t *json = snapshot->json;
+    auto_record struct record *record = snapshot->record;
+    for (size_t i = 0; i < G_N_ELEMENTS(manifest_fields); i++) {
+        auto_manifest struct manifest *manifest = snapshot->manifests[i];
+        if (manifest)
+            json_object_set_new(json, manifest_fields[i], manifest_to_json(manifest, FORM_LOCAL));
+    }
+    if (record)
+        json_object_set_new(json, "record", record_to_json(record, FORM_LOCAL));
+    snapshot->text = json ? json_dumps(json, JSON_COMPACT) : NULL;
 }
 
 static bool flag(const json_t *json, const char *name)
@@ -215,19 +239,15 @@ void persist_forget(struct cache *cache, struct unit *unit)
         put(cache, UNIT_PREFIX, unit->key, NULL);
 }
 
-static guint queue_batch(struct cache *cache)
+static guint take_snapshots(struct cache *cache, struct snapshot *snapshots)
 {
     LOCK_SCOPE(&cache->lock);
     GHashTableIter at;
-    void *item;
+    void *unit;
     guint count = 0;
     g_hash_table_iter_init(&at, cache->unsaved);
-    for (; count < BATCH && g_hash_table_iter_next(&at, &item, NULL); count++) {
-        struct unit *unit = item;
-        json_t *json = unit_to_json(unit);
-        if (json || unit->stored)
-            put(cache, UNIT_PREFIX, unit->key, json);
-        unit->stored = json != NULL;
+    while (count < BATCH && g_hash_table_iter_next(&at, &unit, NULL)) {
+        take_snapshot(unit, &snapshots[count++]);
         g_hash_table_iter_remove(&at);
     }
     /* The series are written in the last batch of units, so that a seal and its count reach the
@@ -237,6 +257,23 @@ static guint queue_batch(struct cache *cache)
             put(cache, SERIES_PREFIX, series->key, series_to_json(series));
             series->unsaved = false;
         }
+    return count;
+}
+
+static guint queue_batch(struct cache *cache)
+{
+    struct snapshot snapshots[BATCH];
+    guint count = take_snapshots(cache, snapshots);
+    for (struct snapshot *snapshot = snapshots; snapshot < snapshots + count; snapshot++) {
+        write_snapshot(snapshot);
+        auto_unit struct unit *unit = snapshot->unit;
+        g_autofree char *text = snapshot->text;
+        g_autofree char *key = index_key(UNIT_PREFIX, unit->key);
+        LOCK_SCOPE(&cache->lock);
+        if (!unit_is_forgotten(unit) && (text || unit->stored))
+            index_put(cache->index, key, text);
+        unit->stored = text != NULL;
+    }
     return count;
 }
 

@@ -52,29 +52,33 @@ bool series_any_in(const struct cache *cache, const char *directory)
     return false;
 }
 
-static const struct manifest *ranked_manifest(const struct unit *unit)
-{
-    return unit->sealed ? unit->sealed : unit_current(unit);
-}
-
 static int compare_rank(const void *left, const void *right)
 {
     const struct unit *first = *(struct unit *const *)left;
     const struct unit *second = *(struct unit *const *)right;
-    int64_t first_order = ranked_manifest(first)->order;
-    int64_t second_order = ranked_manifest(second)->order;
-    if (first_order != second_order)
-        return first_order < second_order ? -1 : 1;
+    if (first->rank != second->rank)
+        return first->rank < second->rank ? -1 : 1;
     /* An heir has the order of the save that was renamed, and comes after it. */
     return unit_is_removed(second) - unit_is_removed(first);
 }
 
 const GPtrArray *series_sorted(struct series *series)
 {
-    if (!series->sorted)
+    if (!series->sorted) {
         g_ptr_array_sort(series->units, compare_rank);
+        series->resting = 0;
+    }
     series->sorted = true;
     return series->units;
+}
+
+GPtrArray *series_awake(struct series *series)
+{
+    const GPtrArray *units = series_sorted(series);
+    GPtrArray *awake = g_ptr_array_sized_new(units->len - series->resting);
+    for (guint i = series->resting; i < units->len; i++)
+        g_ptr_array_add(awake, units->pdata[i]);
+    return awake;
 }
 
 static bool is_sound(const struct unit *unit)
@@ -93,19 +97,41 @@ struct unit *series_newest(struct series *series)
     return NULL;
 }
 
+void series_wake(struct unit *unit)
+{
+    if (unit->series && unit->plan.rests)
+        unit->series->resting = 0;
+    unit->plan.rests = false;
+}
+
+/* Searches from the newest, which are the ones that change. */
+static bool is_in_place(const struct series *series, const struct unit *unit)
+{
+    void **units = series->units->pdata;
+    guint at = series->units->len - 1;
+    while (units[at] != unit)
+        at--;
+    return (at == 0 || compare_rank(&units[at - 1], &units[at]) <= 0) &&
+           (at + 1 == series->units->len || compare_rank(&units[at], &units[at + 1]) <= 0);
+}
+
 void series_update(struct cache *cache, struct unit *unit)
 {
     CHECK_LOCKED(cache);
-    const struct manifest *manifest = ranked_manifest(unit);
+    const struct manifest *manifest = unit->sealed ?: unit_current(unit);
+    series_wake(unit);
     struct series *series =
         manifest && manifest->series ? series_get(cache, unit->directory, manifest->series) : NULL;
     if (unit->series && unit->series != series)
         g_ptr_array_remove(unit->series->units, unit);
     if (series && unit->series != series)
         g_ptr_array_add(series->units, unit);
-    if (series)
-        series->sorted = false;
     unit->series = series;
+    if (!series)
+        return;
+    unit->rank = manifest->order;
+    series->sorted = series->sorted && is_in_place(series, unit);
+    series->has_had_state |= manifest->facts.training_state == TRAINING_STATE_PRESENT;
 }
 
 static bool are_side_by_side(const struct series *left, const struct series *right)
@@ -134,17 +160,16 @@ static GPtrArray *find_siblings(struct cache *cache, const struct unit *unit)
     return siblings;
 }
 
-/* The sound checkpoints before this one, newest first. The caller unrefs the array. */
-static GPtrArray *find_earlier(const struct unit *unit)
+/* The next sound checkpoint before this one, going back from `*at`; or NULL. */
+static struct unit *find_earlier(const struct unit *unit, guint *at)
 {
-    GPtrArray *earlier = g_ptr_array_new();
     const GPtrArray *units = series_sorted(unit->series);
-    for (guint i = units->len; i-- > 0;) {
-        struct unit *other = units->pdata[i];
+    while (*at > 0) {
+        struct unit *other = units->pdata[--*at];
         if (is_sound(other) && other->sealed->order < unit->sealed->order)
-            g_ptr_array_add(earlier, other);
+            return other;
     }
-    return earlier;
+    return NULL;
 }
 
 static bool has_sibling_in(struct cache *cache, const struct unit *unit,
@@ -161,25 +186,27 @@ const struct unit *series_find_unmatched(struct cache *cache, const struct unit 
                                          const char *path)
 {
     CHECK_LOCKED(cache);
-    g_autoptr(GPtrArray) earlier = find_earlier(unit);
-    if (earlier->len == 0)
+    guint at = unit->series->units->len;
+    const struct unit *last = find_earlier(unit, &at);
+    const struct unit *before_last = find_earlier(unit, &at);
+    if (!last)
         return NULL;
-    g_autoptr(GPtrArray) usual = find_siblings(cache, earlier->pdata[0]);
+    g_autoptr(GPtrArray) usual = find_siblings(cache, last);
     /* The other series may be saved less often, so ask two checkpoints where there are two. */
     FOR_EACH (struct unit, sibling, usual)
         if (path_within(sibling->directory, path) &&
             !has_sibling_in(cache, unit, sibling->series) &&
-            (earlier->len == 1 || has_sibling_in(cache, earlier->pdata[1], sibling->series)))
+            (!before_last || has_sibling_in(cache, before_last, sibling->series)))
             return sibling;
     return NULL;
 }
 
 struct unit *series_find_resumable(const struct unit *unit)
 {
-    if (unit->sealed->facts.training_state != TRAINING_STATE_ABSENT)
+    if (unit->sealed->facts.training_state != TRAINING_STATE_ABSENT || !unit->series->has_had_state)
         return NULL;
-    g_autoptr(GPtrArray) earlier = find_earlier(unit);
-    FOR_EACH (struct unit, other, earlier)
+    guint at = unit->series->units->len;
+    for (struct unit *other; (other = find_earlier(unit, &at));)
         if (other->sealed->facts.training_state == TRAINING_STATE_PRESENT)
             return other;
     return NULL;

@@ -9,6 +9,8 @@ struct series {
     bool is_piece;    /* by name_is_piece_directory() */
     GPtrArray *units; /* borrowed; see series_sorted() */
     bool sorted;
+    guint resting;      /* so many of the oldest units need no planning until one of them changes */
+    bool has_had_state; /* some checkpoint of it has had optimizer state */
     bool unsaved;
     GHashTable *prefetched; /* names of small files that have been fetched across the series */
 
@@ -26,6 +28,8 @@ bool series_any_in(const struct cache *cache, const char *directory);
 
 /* Its units, oldest first. Borrowed. */
 const GPtrArray *series_sorted(struct series *series);
+/* Those of them that are not resting. The caller unrefs the array. */
+GPtrArray *series_awake(struct series *series);
 /* The newest that is sealed and neither removed nor doubtful, or NULL. */
 struct unit *series_newest(struct series *series);
 
@@ -37,6 +41,8 @@ const struct unit *series_find_unmatched(struct cache *cache, const struct unit 
 /* If this checkpoint has only weights, the last one before it that has optimizer state. Borrowed,
  * or NULL. */
 struct unit *series_find_resumable(const struct unit *unit);
+/* Has the unit planned again, if it was resting. */
+void series_wake(struct unit *unit);
 /* Moves the unit to the series that its manifest names. */
 void series_update(struct cache *cache, struct unit *unit);
 /* Notes the time, and the bytes on the disk, of a checkpoint that was sealed for the first time. */

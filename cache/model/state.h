@@ -24,7 +24,7 @@
 int state_count_setback(unsigned *setbacks, int rc, const struct error *error);
 
 struct cache;
-struct block_request;
+struct download;
 
 /* What peers/ does for the rooms before it. The functions are not called locked. */
 struct peer_hooks {
@@ -37,10 +37,12 @@ struct peer_hooks {
     bool (*catch_up)(struct cache *cache, const char *run);
     /* Called before a record that was just read is merged into the tree. */
     void (*absorb)(struct cache *cache, const struct record *record);
+    /* Whether peers share the downloads of this directory, block by block. May be called locked. */
+    bool (*share_downloads)(struct cache *cache, const char *directory);
     /* Tries to read a block of an archived file from a peer. Returns whether it is written and has
      * passed its checksum. `directory` and `name` are those of the file's record. */
     bool (*fetch)(struct cache *cache, const char *directory, const char *name,
-                  const struct entry *entry, const struct block_request *request);
+                  const struct entry *entry, const struct download *request);
 };
 
 struct cache {
@@ -97,6 +99,7 @@ struct cache {
     GHashTable *folders;      /* by path */
     GQueue fill_queue;        /* paths of folders to list for the first time */
     GQueue refresh_queue;     /* and of those to list again */
+    GQueue bundle_queue;      /* and of those with records to bundle */
     GHashTable *links;        /* by path */
     GPtrArray *pending_links; /* links not yet attached to their checkpoints */
     GPtrArray *memberships;   /* changed only with the jobs' lock held too */
@@ -108,6 +111,7 @@ struct cache {
 
     /* Requests to the scheduler, and its answers. */
     bool scheduler_wanted;
+    bool scheduler_dozes; /* it has been idle, and looks less often */
     bool room_wanted;
     bool room_urgent; /* a reader has found the disk full */
     bool room_coming; /* the last pass that was urgent left work under way that will free some */

@@ -80,6 +80,7 @@ void unit_forget(struct cache *cache, struct unit *unit)
     g_clear_pointer(&unit->sealed, manifest_unref);
     g_clear_pointer(&unit->sending, manifest_unref);
     g_clear_pointer(&unit->record, record_unref);
+    folder_note_record(cache, unit);
     contents_update(cache, unit);
     series_update(cache, unit);
     persist_forget(cache, unit);
@@ -118,6 +119,7 @@ static void clear_unit(void *box)
     g_free(unit->awaited);
     g_free(unit->former_series_key);
     g_ptr_array_unref(unit->indexed);
+    g_clear_pointer(&unit->plan.named, g_hash_table_unref);
 }
 
 void unit_unref(struct unit *unit)
@@ -181,28 +183,62 @@ static void learn_contents(GHashTable *contents, const struct manifest *manifest
                 g_hash_table_insert(contents, entry->id.text, &entry->content);
 }
 
-static struct record *copy_with_contents(const struct unit *unit, const struct record *record)
+/* Ids to contents. */
+static GHashTable *known_contents(const struct unit *unit)
 {
-    g_autoptr(GHashTable) contents = g_hash_table_new(g_str_hash, g_str_equal);
+    GHashTable *contents = g_hash_table_new(g_str_hash, g_str_equal);
     if (unit->record)
         FOR_EACH (struct manifest, manifest, unit->record->manifests)
             learn_contents(contents, manifest);
-    learn_contents(contents, unit->sending);
+    learn_contents(contents, unit->sending == unit->sealed ? NULL : unit->sending);
     learn_contents(contents, unit->sealed);
+    return contents;
+}
 
-    struct record *copy = record_copy(record);
-    FOR_EACH (struct manifest, manifest, copy->manifests)
-        FOR_EACH (struct entry, entry, manifest->entries) {
+/* A manifest that has the right contents already is shared, since copying a large one is slow. */
+static struct record *copy_with_contents(const struct unit *unit, const struct record *record)
+{
+    g_autoptr(GHashTable) contents = NULL;
+    struct record *copy = record_copy_bare(record);
+    FOR_EACH (struct manifest, manifest, record->manifests) {
+        const struct manifest *known = unit->sealed ?: unit->sending ?: record_find_id(unit->record, &manifest->id);
+        if (manifest_matches(manifest, known, MATCH_ID) &&
+            manifest_matches(manifest, known, MATCH_FILE)) {
+            g_ptr_array_add(copy->manifests, manifest_ref(manifest));
+            continue;
+        }
+        contents = contents ?: known_contents(unit);
+        struct manifest *named = manifest_copy(manifest);
+        FOR_EACH (struct entry, entry, named->entries) {
             const struct token *content = g_hash_table_lookup(contents, entry->id.text);
             if (content)
                 entry->content = *content;
         }
+        g_ptr_array_add(copy->manifests, named);
+    }
     return copy;
 }
 
-static int64_t next_tidying(const struct cache *cache, const struct record *record)
+bool unit_is_supplanted(struct cache *cache, const struct unit *unit)
 {
-    if (archive_is_untidy(cache->store, record, &(struct tidying){.writer = cache->disk->id}))
+    g_autofree char *path = path_join(unit->directory, unit->name);
+    const struct unit *other = g_hash_table_lookup(cache->members, path);
+    return other && other != unit && other->sealed;
+}
+
+void unit_note_supplanted(struct cache *cache, const struct unit *newcomer)
+{
+    struct unit *unit = unit_find(cache, newcomer->directory,
+                                  manifest_first(newcomer->sealed)->path, KIND_CHECKPOINT);
+    if (unit && unit != newcomer && unit->record && !unit->task.busy)
+        unit_set_record(cache, unit, unit->record);
+}
+
+static int64_t next_tidying(struct cache *cache, const struct unit *unit)
+{
+    const struct record *record = unit->record;
+    struct tidying tidying = {cache->disk->id, .vacates = unit_is_supplanted(cache, unit)};
+    if (archive_is_untidy(cache->store, record, &tidying))
         return TIDY_NOW;
     int64_t at = 0;
     FOR_EACH (struct manifest, manifest, record->manifests)
@@ -216,14 +252,16 @@ static int64_t next_tidying(const struct cache *cache, const struct record *reco
 void unit_set_record(struct cache *cache, struct unit *unit, const struct record *record)
 {
     CHECK_LOCKED(cache);
-    G_GNUC_UNUSED auto_record struct record *previous = unit->record;
+    auto_record struct record *previous = unit->record;
     bool empty = !record || (record->manifests->len == 0 && record->garbage->len == 0);
     unit->record = empty ? NULL : copy_with_contents(unit, record);
+    if (!previous || !unit->record || g_strcmp0(previous->etag, record->etag) != 0)
+        folder_note_record(cache, unit);
     /* If every node of a job tidied, requests would grow with the square of their number. */
     bool left_to_rank_0 =
         unit_is_save(unit) && !unit->owns_tidying && membership_follows(cache, unit->directory);
     unit->tidy_at =
-        empty || unit->kind == KIND_LOOSE || left_to_rank_0 ? 0 : next_tidying(cache, record);
+        empty || unit->kind == KIND_LOOSE || left_to_rank_0 ? 0 : next_tidying(cache, unit);
     unit_changed(cache, unit);
 }
 

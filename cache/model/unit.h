@@ -65,18 +65,21 @@ struct arrival {
 /* The sealer's notes. Times are on the steady clock. */
 struct unit_sealing {
     int64_t dirty_since;
-    int64_t blocked_at; /* when it was last found TREE_BLOCKED */
-    int64_t look_after; /* the sealer has nothing to learn before this */
-    bool check_now;     /* look at once, in case it is only a new name for something sealed */
-    double resent;      /* the bytes that a growing file had sent twice and not paid off */
-    int64_t resent_at;  /* when that was */
-    bool hurry;         /* someone is waiting, so the short quiet time will do */
+    int64_t blocked_at;     /* when it was last found TREE_BLOCKED */
+    int64_t look_after;     /* the sealer has nothing to learn before this */
+    int64_t classify_after; /* until then, changes below its members do not classify them again */
+    bool check_now;         /* look at once, in case it is only a new name for something sealed */
+    double resent;          /* the bytes that a growing file had sent twice and not paid off */
+    int64_t resent_at;      /* when that was */
+    bool hurry;             /* someone is waiting, so the short quiet time will do */
 };
 
 /* What the scheduler has decided. */
 struct unit_plan {
     enum action action;
     enum reason protection;
+    GHashTable *named; /* the result of its census, or NULL; see contents.h */
+    bool rests;        /* it may be among its series' resting units */
     bool evict_wanted;
     bool occupied; /* a removed directory with something below it still to leave the archive */
     bool overrule; /* its next commit wins a conflict */
@@ -137,9 +140,12 @@ struct unit {
     bool curated;  /* a name in `sealed` has a score or says "best" */
     struct arrival arrival;
     bool examined; /* it is foreign, and has been found not to be in a save that can be adopted */
+    bool stubless; /* no large file of `sealed` is a stub, so its tier can be told without the disk
+                    */
     bool anticipated; /* its small files have been asked for */
 
     struct series *series; /* that `sealed`, or else its archived manifest, belongs to */
+    int64_t rank;          /* that manifest's order */
     int64_t tidy_at;       /* its record needs tidying: wall clock, TIDY_NOW, or 0 for never */
     struct unit_sealing sealing;
     struct unit_plan plan;
@@ -154,8 +160,11 @@ struct unit {
     bool superseded; /* a loose file that left the tree for a peer's version, and so is not retired
                       */
 
-    bool stored;        /* the index has an entry for it */
-    GPtrArray *indexed; /* the manifests whose entries are in cache->contents */
+    bool stored; /* the index has an entry for it */
+    GPtrArray
+        *indexed; /* the manifests whose entries are in cache->contents; replaced, not changed */
+    guint indexed_local; /* how many of them, at the start, are not from `record` */
+    unsigned returns;    /* counts the times that it was made PRESENT */
 };
 
 /* `name` is a save's, or else the entry's own. */
@@ -193,6 +202,10 @@ void unit_changed(struct cache *cache, struct unit *unit);
  * its entries are given the contents that the unit knows for them. */
 void unit_set_sealed(struct cache *cache, struct unit *unit, struct manifest *manifest);
 void unit_set_record(struct cache *cache, struct unit *unit, const struct record *record);
+/* Whether something else has been sealed under the name of this removed save. */
+bool unit_is_supplanted(struct cache *cache, const struct unit *unit);
+/* Has the save that `newcomer` supplants, if any, move its trash out of the way. */
+void unit_note_supplanted(struct cache *cache, const struct unit *newcomer);
 /* Gives up on `sending`, if there is any. */
 void unit_abandon_upload(struct cache *cache, struct unit *unit);
 /* Seals a changed copy of `sealed` under a new id, to be mirrored if the old one was. */

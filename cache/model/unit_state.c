@@ -28,6 +28,7 @@ static const unsigned presence_transitions[PRESENCE_COUNT] = {
 static struct unit_state *writable(struct cache *cache, struct unit *unit)
 {
     CHECK_LOCKED(cache);
+    series_wake(unit);
     return (struct unit_state *)&unit->state;
 }
 
@@ -46,6 +47,10 @@ void unit_set_presence(struct cache *cache, struct unit *unit, enum presence pre
     CHECK(presence == unit->state.presence ||
           presence_transitions[unit->state.presence] & TO(presence));
     writable(cache, unit)->presence = presence;
+    if (presence != PRESENT)
+        return;
+    unit->returns++;
+    g_clear_pointer(&unit->plan.named, g_hash_table_unref);
 }
 
 void unit_note_removed(struct cache *cache, struct unit *unit)
@@ -57,6 +62,7 @@ void unit_note_removed(struct cache *cache, struct unit *unit)
 void unit_set_bytes(struct cache *cache, struct unit *unit, enum bytes_state bytes)
 {
     writable(cache, unit)->bytes = bytes;
+    unit->stubless = false;
 }
 
 void unit_note_fetched(struct cache *cache, struct unit *unit)

@@ -288,5 +288,5 @@ static bool catch_up(struct cache *cache, const char *path)
     return contact_ask(run, json_pack("{ss}", "verb", "sync"), &reply, NULL) == 0;
 }
 
-const struct peer_hooks peer_hooks = {&peer_source, view,          check_union,
-                                      catch_up,     absorb_landed, swarm_fetch};
+const struct peer_hooks peer_hooks = {&peer_source,  view,         check_union, catch_up,
+                                      absorb_landed, swarm_covers, swarm_fetch};

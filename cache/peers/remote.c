@@ -121,9 +121,10 @@ static struct source *find(struct cache *cache, const struct token *content)
             continue;
         const struct peer_file *file = remote->file;
         struct entry entry = {.path = file->path, .size = file->size, .block_size = BLOCK_BYTES};
-        struct remote_source source = {{&peer_source, entry_copy(&entry), g_strdup(file->path)},
-                                       run_ref(run),
-                                       g_atomic_rc_box_acquire(remote)};
+        struct remote_source source = {
+            {&peer_source, entry_copy(&entry), g_strdup(file->path), false},
+            run_ref(run),
+            g_atomic_rc_box_acquire(remote)};
         return g_memdup2(&source, sizeof source);
     }
     return NULL;
@@ -165,13 +166,13 @@ static bool relocate(const struct remote_source *reader, const struct peer_file 
 
 static int write_piece(void *context, size_t offset, const char *data, size_t length)
 {
-    const struct block_request *block = context;
+    const struct download *block = context;
     LOCK_SCOPE(block->writing);
     return file_write_exactly(block->fd, data, length, block->block * BLOCK_BYTES + offset);
 }
 
 static int request_block(struct shared_run *run, const struct peer_file *file,
-                         const struct block_request *block, struct error *error)
+                         const struct download *block, struct error *error)
 {
     uint64_t offset = block->block * BLOCK_BYTES;
     size_t length = MIN(BLOCK_BYTES, file->size - offset);
@@ -192,8 +193,7 @@ static int request_block(struct shared_run *run, const struct peer_file *file,
                      gone ? "has replaced or removed it" : "cannot read it");
 }
 
-static int read_block(struct source *source, const struct block_request *request,
-                      struct error *error)
+static int read_block(struct source *source, struct download *request, struct error *error)
 {
     const struct remote_source *reader = (struct remote_source *)source;
     int64_t until = clock_steady() + PEER_PATIENCE;

@@ -125,6 +125,15 @@ static struct swarm *find(struct cache *cache, const char *directory)
     return NULL;
 }
 
+bool swarm_covers(struct cache *cache, const char *directory)
+{
+    LOCK_SCOPE(&cache->shared_runs->lock);
+    FOR_EACH (struct swarm, swarm, cache->shared_runs->swarms)
+        if (path_within(directory, swarm->path))
+            return true;
+    return false;
+}
+
 /* The home's answer: the rank to read from, or `rank` itself for the archive. The askers form a
  * binary tree, so that no node sends a block more than twice. */
 static unsigned assign_source(struct swarm *swarm, unsigned rank, const struct token *id,
@@ -243,7 +252,7 @@ static unsigned ask_home(struct swarm *swarm, const struct entry *entry, uint64_
 
 struct incoming {
     struct cache *cache;
-    const struct block_request *request;
+    const struct download *request;
     uint64_t offset;
     uint32_t crc;
 };
@@ -258,7 +267,7 @@ static int write_piece(void *context, size_t offset, const char *data, size_t le
 }
 
 bool swarm_fetch(struct cache *cache, const char *directory, const char *name,
-                 const struct entry *entry, const struct block_request *request)
+                 const struct entry *entry, const struct download *request)
 {
     g_autoptr(peer_swarm) swarm =
         entry->crcs && entry->size >= SMALL_FILE ? find(cache, directory) : NULL;

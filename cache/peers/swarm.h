@@ -26,8 +26,9 @@ void swarm_leave_readers(struct cache *cache, const char *path);
 json_t *swarm_serve(struct swarm *swarm, unsigned rank, json_t *request,
                     struct peer_stream *stream);
 /* For peer_hooks. */
+bool swarm_covers(struct cache *cache, const char *directory);
 bool swarm_fetch(struct cache *cache, const char *directory, const char *name,
-                 const struct entry *entry, const struct block_request *request);
+                 const struct entry *entry, const struct download *request);
 
 /* Returns 1 if the next rank of the readers of `path` answers, or else 0 with the reason. */
 int swarm_check_contact(struct cache *cache, const char *path, struct error *error);

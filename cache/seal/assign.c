@@ -17,12 +17,18 @@
 #include "formats/pointer.h"
 #include "formats/purpose.h"
 
+/* Classifying a directory reads all of it. While files pour into a large one, that gets only one
+ * part in this many of the time. It is always classified again before it is sealed. */
+#define SPARING_FACTOR 50
+#define SPARING_FROM (2 * MILLISECOND)
+
 struct placement {
     struct cache *cache;
     GHashTable *placed;
     const char *target; /* the path that the walk from the root leads to */
     const struct change *change;
     bool provisional; /* the path or a directory above it is */
+    bool sparing;     /* more changes may follow, so a costly directory can wait */
 };
 
 GHashTable *assign_placed_new(void)
@@ -36,7 +42,7 @@ static void note_unowned(struct cache *cache, const char *path, const struct sta
     if (g_hash_table_contains(cache->changed, path))
         return;
     /* Unlike its mtime, a file's ctime cannot be set to the past. */
-    struct change change = {at, clock_from_timespec(attributes->st_ctim), false, 0};
+    struct change change = {at, clock_from_timespec(attributes->st_ctim), false, false, 0};
     g_hash_table_insert(cache->changed, g_strdup(path), g_memdup2(&change, sizeof change));
     pthread_cond_signal(&cache->sealer_wake);
 }
@@ -241,6 +247,25 @@ static bool is_placed(const struct placement *placement, const char *path)
                     g_hash_table_contains(placement->placed, path));
 }
 
+/* Returns whether `path` is to be classified later instead. */
+static bool put_off(const struct placement *placement, const char *path)
+{
+    struct cache *cache = placement->cache;
+    LOCK_SCOPE(&cache->lock);
+    const struct unit *unit = g_hash_table_lookup(cache->members, path);
+    bool changed_itself = g_str_equal(path, placement->target) && !placement->change->put_off;
+    if (!placement->sparing || changed_itself || !unit || !unit_is_dirty(unit) ||
+        clock_steady() >= unit->sealing.classify_after)
+        return false;
+    struct change change = *placement->change;
+    change.put_off = true;
+    const struct change *other = g_hash_table_lookup(cache->sealer->unplaced, path);
+    if (!other || other->at < change.at)
+        g_hash_table_insert(cache->sealer->unplaced, g_strdup(path),
+                            g_memdup2(&change, sizeof change));
+    return true;
+}
+
 /* Locked. */
 static void note_missing(struct cache *cache, const char *path)
 {
@@ -255,7 +280,10 @@ static void note_missing(struct cache *cache, const char *path)
 static bool place_one(struct placement *placement, const char *path, bool last)
 {
     struct cache *cache = placement->cache;
-    int rc = is_placed(placement, path) ? 0 : classify(placement, path);
+    int64_t began = clock_steady();
+    bool placed = is_placed(placement, path) || put_off(placement, path);
+    int rc = placed ? 0 : classify(placement, path);
+    int64_t cost = clock_steady() - began;
     if (rc < 0 && !file_is_missing(rc)) {
         g_autofree char *directory = path_parent(path);
         note_unseen(cache, directory, rc);
@@ -276,6 +304,8 @@ static bool place_one(struct placement *placement, const char *path, bool last)
         note_missing(cache, placement->target);
     if (!unit)
         return false;
+    if (!placed && cost >= SPARING_FROM)
+        unit->sealing.classify_after = began + SPARING_FACTOR * cost;
     if (unit->kind == KIND_DIRECTORY || !last)
         g_hash_table_add(placement->placed, g_strdup(path));
     if (unit->kind == KIND_DIRECTORY && !last) {
@@ -291,9 +321,9 @@ static bool place_one(struct placement *placement, const char *path, bool last)
 }
 
 static void place(struct cache *cache, const char *path, const struct change *change,
-                  GHashTable *placed)
+                  GHashTable *placed, bool sparing)
 {
-    struct placement placement = {cache, placed, path, change, false};
+    struct placement placement = {cache, placed, path, change, false, sparing};
     SHARED_SCOPE(cache->disk);
     for (size_t length = strcspn(path, "/");; length += 1 + strcspn(path + length + 1, "/")) {
         g_autofree char *prefix = g_strndup(path, length);
@@ -319,7 +349,7 @@ static bool place_batch(struct cache *cache)
     void *path;
     void *change;
     for (g_hash_table_iter_init(&at, batch); g_hash_table_iter_next(&at, &path, &change);)
-        place(cache, path, change, placed);
+        place(cache, path, change, placed, true);
 
     LOCK_SCOPE(&cache->lock);
     cache->assigning = false;
@@ -383,6 +413,6 @@ void assign_unit(struct cache *cache, struct unit *unit, GHashTable *placed)
         }
     FOR_EACH (char, path, paths) {
         g_hash_table_remove(placed, path);
-        place(cache, path, &change, placed);
+        place(cache, path, &change, placed, false);
     }
 }

@@ -14,6 +14,8 @@
 
 /* Syncs that overlap share journal commits. */
 #define SYNC_WIDTH 8
+/* So many files are held before calls on the mount get a turn. */
+#define HOLD_BATCH 16
 
 /* Without root, recovered files belong to the daemon's user. Keep the archived owners, so that this
  * does not look like a change to upload. */
@@ -282,6 +284,7 @@ static int hold_file(struct draft *draft, struct entry *entry)
     if (rc == 0 && held_look(cache->disk, &mark.content).inode != attributes.st_ino)
         rc = held_link(cache->disk, fd, &mark.content);
     entry->content = mark.content;
+    entry->id = token_new(); /* ahead of sealing, which keeps the cache locked */
     if (!mark.stub && !mark.recalled)
         note_age(draft, fd, entry);
     draft->allocated_bytes += MIN(entry->size, (uint64_t)attributes.st_blocks * 512);
@@ -289,7 +292,7 @@ static int hold_file(struct draft *draft, struct entry *entry)
     return rc;
 }
 
-int draft_hold(struct draft *draft)
+static int hold_batch(struct draft *draft, guint first)
 {
     struct cache *cache = draft->cache;
     EXCLUSIVE_SCOPE(cache->disk);
@@ -298,13 +301,22 @@ int draft_hold(struct draft *draft)
         if (!draft_is_current(draft))
             return UNIT_CHANGED;
     }
-    draft->allocated_bytes = draft->older_bytes = draft->newer_bytes = 0;
-    FOR_EACH (struct entry, entry, draft->manifest->entries) {
-        int rc = entry->type == ENTRY_FILE ? hold_file(draft, entry) : 0;
-        if (rc < 0)
-            return rc;
+    const GPtrArray *entries = draft->manifest->entries;
+    int rc = 0;
+    for (guint i = first; rc == 0 && i < MIN(entries->len, first + HOLD_BATCH); i++) {
+        struct entry *entry = entries->pdata[i];
+        rc = entry->type == ENTRY_FILE ? hold_file(draft, entry) : 0;
     }
-    return 0;
+    return rc;
+}
+
+int draft_hold(struct draft *draft)
+{
+    draft->allocated_bytes = draft->older_bytes = draft->newer_bytes = 0;
+    int rc = 0;
+    for (guint first = 0; rc == 0 && first < draft->manifest->entries->len; first += HOLD_BATCH)
+        rc = hold_batch(draft, first);
+    return rc;
 }
 
 struct syncing {

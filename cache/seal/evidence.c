@@ -20,9 +20,12 @@ void evidence_note_writers(struct cache *cache, const struct unit *unit)
     if (!series)
         return;
     FOR_EACH (struct unit, earlier, series->units)
-        earlier->outlived |= earlier != unit && unit_is_whole(earlier) &&
-                             unit_order(earlier) < unit_order(unit) &&
-                             writers_overlap(earlier->writers, unit->writers);
+        if (!earlier->outlived && earlier != unit && unit_is_whole(earlier) &&
+            writers_overlap(earlier->writers, unit->writers) &&
+            unit_order(earlier) < unit_order(unit)) {
+            earlier->outlived = true;
+            series_wake(earlier);
+        }
     evidence_clear_doubts(cache, series);
 }
 
@@ -32,12 +35,11 @@ void evidence_clear_doubts(struct cache *cache, struct series *series)
     /* Once a job has committed a checkpoint, it is rank 0's to change. */
     if (membership_follows(cache, series->directory))
         return;
-    g_autoptr(GPtrArray) cleared = g_ptr_array_new();
-    FOR_EACH (struct unit, unit, series->units)
-        if (unit->outlived && unit_is_whole(unit) && manifest_doubt(unit->sealed) &&
-            !unit->sealed->facts.part_reason)
-            g_ptr_array_add(cleared, unit);
-    FOR_EACH (struct unit, unit, cleared) {
+    g_autoptr(GPtrArray) units = series_awake(series);
+    FOR_EACH (struct unit, unit, units) {
+        if (!unit->outlived || !unit_is_whole(unit) || !manifest_doubt(unit->sealed) ||
+            unit->sealed->facts.part_reason)
+            continue;
         auto_manifest struct manifest *revised = manifest_copy(unit->sealed);
         revised->facts.vouched = true;
         unit_revise(cache, unit, revised);

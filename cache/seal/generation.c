@@ -29,7 +29,7 @@ static void assign_ids(const struct draft *draft)
     FOR_EACH (struct entry, entry, draft->manifest->entries) {
         if (entry->type != ENTRY_FILE)
             continue;
-        entry->id = token_new();
+        entry->id = entry->id.text[0] ? entry->id : token_new();
         const GPtrArray *holders = contents_holders(draft->cache, &entry->content);
         FOR_EACH (struct holder, holder, holders)
             if ((holder->manifest == draft->unit->sealed || is_absorbed(draft, holder)) &&
@@ -270,6 +270,8 @@ void generation_seal(struct draft *draft)
     else
         seal_first(draft);
 
+    if (!draft->previous)
+        unit_note_supplanted(cache, unit);
     /* Stubs must never be dropped, or left to depend on the objects of another name. */
     if (!decides(unit))
         unit_set_due(cache, unit, was_due);
@@ -280,6 +282,7 @@ void generation_seal(struct draft *draft)
             policy_recent_largest(cache->sealer->largest_unnumbered, draft->allocated_bytes);
         cache->sealer->unnumbered_at = clock_wall();
     }
+    unit->stubless = g_hash_table_size(draft->marks.stubs) == 0;
     unit->sealed_at = clock_steady();
     unit->sealed_rewrites = draft->rewrites;
 }

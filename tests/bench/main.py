@@ -14,9 +14,11 @@ import torch
 
 import chart
 import export
+import growth
 import local
 import nodes
 import replicas
+import restart
 import scale
 import tools
 import transfer
@@ -36,7 +38,11 @@ ROWS = {
         transfer.mirror,
         transfer.cold,
         transfer.link,
+        restart.stalls,
+        restart.gets,
         transfer.tensor,
+        growth.history,
+        growth.crowd,
         scale.listing,
         scale.large,
         scale.many,

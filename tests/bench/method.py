@@ -4,6 +4,7 @@ Single timings vary severalfold on a shared machine. So each round takes the con
 order, and only the best time counts.
 """
 
+import mmap
 import os
 import random
 import re
@@ -91,8 +92,7 @@ def cpu_seconds(pid: int | None) -> float:
     if pid is None:
         children = resource.getrusage(resource.RUSAGE_CHILDREN)
         return time.process_time() + children.ru_utime + children.ru_stime
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+    return time.clock_gettime(~pid << 3 | 2)  # as clock_getcpuclockid() numbers it
 
 
 def timed(action: Callable[[], object], pid: int | None = None) -> Cost:
@@ -101,6 +101,12 @@ def timed(action: Callable[[], object], pid: int | None = None) -> Cost:
     cost = Cost(time.perf_counter() - started, cpu_seconds(pid) - cpu)
     del kept
     return cost
+
+
+def touch_memory(size: int) -> None:
+    """A virtual machine can give free memory back to its host within seconds. Whoever uses it next
+    pays more for that than for the work, so each try begins by using some and freeing it."""
+    mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
 
 
 def peak_memory(pid: int | None) -> float:

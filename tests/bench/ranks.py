@@ -26,9 +26,9 @@ def serve(rank: int, rendezvous: Path, size: int, orders: Connection) -> None:
     state = make_state(size // RANKS, tensors=32, prefix=f"rank{rank}.layer")
     loaded = {name: torch.empty_like(tensor) for name, tensor in state.items()}
     while True:
-        path = orders.recv()
+        path, saves = orders.recv()
         seconds = []
-        for action, tensors in ((dcp.save, state), (dcp.load, loaded)):
+        for action, tensors in [(dcp.save, state)] * saves + [(dcp.load, loaded)]:
             dist.barrier()
             started = time.perf_counter()
             action(tensors, checkpoint_id=path)
@@ -46,9 +46,14 @@ class Ranks:
 
     def save_and_load(self, path: Path, rank1_path: Path | None = None) -> tuple[float, float]:
         for pipe, own in zip(self.pipes, (path, rank1_path or path), strict=True):
-            pipe.send(own)
+            pipe.send((own, True))
         save, load = [pipe.recv() for pipe in self.pipes].pop()
         return save, load
+
+    def load(self, path: Path) -> float:
+        for pipe in self.pipes:
+            pipe.send((path, False))
+        return float([pipe.recv() for pipe in self.pipes].pop()[0])
 
 
 @contextmanager

@@ -37,7 +37,7 @@ def slow_archive(
     server: S3Server, rate: float = shaper.LINK_RATE
 ) -> Iterator[Callable[[], S3Archive]]:
     """Gives a maker of empty buckets."""
-    with shaper.start(server.port, rate) as endpoint:
+    with shaper.start(server.port, shaper.Shape(link_rate=rate)) as endpoint:
 
         def make() -> S3Archive:
             archive = S3Archive(server)

@@ -18,7 +18,7 @@ from harness.s3_servers import SecureMinio
 from harness.scale import fetched_at_rest
 from harness.server import S3Server
 from harness.system import MIB, eventually, remove_tree
-from method import CKPTFS, GIB, Bench, Cost, race, size_text, timed, variables
+from method import CKPTFS, GIB, Bench, Cost, race, size_text, timed, touch_memory, variables
 from payload import (
     CHECKPOINT,
     State,
@@ -110,20 +110,25 @@ def mirror(bench: Bench) -> None:
     report.table(f"Upload of {size_text(size)}", ["Case", "Tool", *COST_HEADER], rows)
 
 
+def timed_afresh(bench: Bench, action: Callable[[], object], pid: int | None = None) -> Cost:
+    touch_memory(bench.scaled(3 * GIB))
+    return timed(action, pid)
+
+
 def read_cold(bench: Bench, archive: S3Archive, tool: str, read: Callable[[Path], object]) -> Cost:
     """On a new mount with an empty cache, once the checkpoint has been found."""
     if tool == CKPTFS:
         with new_node(bench, archive) as node:
-            return timed(partial(read, node.latest("run")), node.pid)
+            return timed_afresh(bench, partial(read, node.latest("run")), node.pid)
     with tools.mount(tool, archive, bench.directory / "other") as mount:
         assert list((mount.path / CHECKPOINT).iterdir())
-        return timed(partial(read, mount.path / CHECKPOINT), mount.pid)
+        return timed_afresh(bench, partial(read, mount.path / CHECKPOINT), mount.pid)
 
 
 def download(bench: Bench, archive: S3Archive, pattern: str = "*") -> Cost:
     target = bench.directory / "download"
-    cost = timed(
-        partial(tools.s5cmd, archive, f"{archive.url}/{CHECKPOINT}/{pattern}", f"{target}/")
+    cost = timed_afresh(
+        bench, partial(tools.s5cmd, archive, f"{archive.url}/{CHECKPOINT}/{pattern}", f"{target}/")
     )
     remove_tree(target)
     return cost
@@ -139,17 +144,17 @@ def cold(bench: Bench) -> None:
     """A cold read of a whole checkpoint."""
     size, rows = bench.scaled(GIB), []
     with S3Server(bench.directory / "server") as server, variables(server.env):
-        for count, shape in (1, "one file"), (8, "8 files"):
+        for count, shape in (1, "one file"), (8, "8 shards"), (16, "16 shards"):
             archive = S3Archive(server)
             with new_node(bench, archive) as node:
                 write_shards(node / CHECKPOINT, size, count)
                 node.do("wait")
             read = partial(read_all, size=size)
             contenders: Contenders = {
-                CKPTFS: (bench.rounds(3), partial(read_cold, bench, archive, CKPTFS, read))
+                CKPTFS: (bench.rounds(5), partial(read_cold, bench, archive, CKPTFS, read))
             }
             if tools.DIRECTORY:
-                contenders[tools.S5CMD] = (bench.rounds(3), partial(download, bench, archive))
+                contenders[tools.S5CMD] = (bench.rounds(5), partial(download, bench, archive))
             if tools.DIRECTORY and count == 1:
                 for tool in tools.RCLONE, tools.S3FS:
                     contenders[tool] = (1, partial(read_cold, bench, archive, tool, read))
@@ -163,7 +168,8 @@ def cold(bench: Bench) -> None:
                 }
             if tools.S5CMD in costs:
                 ratio = costs[CKPTFS].wall / costs[tools.S5CMD].wall
-                bench.report.at_most(f"Cold read, {shape}, over s5cmd's download", ratio, 1.25)
+                limit = 0.9 if count == 1 else 1
+                bench.report.at_most(f"Cold read, {shape}, over s5cmd's download", ratio, limit)
     bench.report.table(f"Cold read of {size_text(size)}", ["Case", "Tool", *COST_HEADER], rows)
 
 

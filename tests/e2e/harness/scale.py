@@ -9,6 +9,11 @@ from harness.archives import Archive, record_key
 from harness.node import Node
 
 
+def requests_of(node: Node) -> int:
+    """To the archive, since the mount started."""
+    return int(node.status()["transfer"]["requests"])
+
+
 def fetched_at_rest(node: Node) -> int:
     """The bytes downloaded, once reading ahead has stopped."""
     before, now = -1, node.transferred("downloaded")
@@ -24,7 +29,7 @@ def clone_run(archive: Archive, run: str, names: Iterable[str]) -> None:
     records = [
         archive.read(key).decode()
         for key in archive.record_keys()
-        if "/records/" in key and "/store/" not in key
+        if "/records/" in key and "/store/" not in key and key.endswith(".json")
     ]
     for name in names:
         for path, data in files.items():
@@ -42,6 +47,6 @@ def requests_to_list(node: Node, run: str, checkpoints: int) -> int:
     """Mounts `node` on an empty cache, lists `run`, and loses the node again."""
     node.mount(read_only=True)
     assert len(os.listdir(node / run)) == len(node.ls(run)) == checkpoints
-    requests = int(node.status()["transfer"]["requests"])
+    requests = requests_of(node)
     node.lose()
     return requests

@@ -56,6 +56,20 @@ static void test_a_long_run_earns_the_widest_window(G_GNUC_UNUSED void **state)
     ahead_clear(&file.ahead);
 }
 
+static void test_a_wide_window_moves_a_span_at_a_time(G_GNUC_UNUSED void **state)
+{
+    struct file file;
+    open_file(&file, (struct ahead_credit){0});
+    file.ahead.span = 4;
+    read_blocks(&file, 0, 32);
+    for (uint64_t block = 32; block < BLOCKS; block++) {
+        read_blocks(&file, block, 1);
+        assert_int_equal(count_fetched(&file) % 4, 0);
+    }
+    assert_int_equal(file.misses, 3);
+    ahead_clear(&file.ahead);
+}
+
 static void test_interleaved_runs_are_each_read_ahead(G_GNUC_UNUSED void **state)
 {
     struct file file;
@@ -133,6 +147,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_long_run_earns_the_widest_window),
+        cmocka_unit_test(test_a_wide_window_moves_a_span_at_a_time),
         cmocka_unit_test(test_interleaved_runs_are_each_read_ahead),
         cmocka_unit_test(test_waste_stays_within_a_quarter),
         cmocka_unit_test(test_one_tensor_is_not_read_far_past),

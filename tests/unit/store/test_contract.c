@@ -291,6 +291,22 @@ static void test_scan(void **state G_GNUC_UNUSED)
     assert_int_equal(g_hash_table_size(none), 0);
 }
 
+/* A key that ends in a space cannot go in a batch, and must not take its neighbour along. */
+static void test_remove_all(void **state G_GNUC_UNUSED)
+{
+    const char *const endings[] = {" <&>'\"\u00e9+%20", " "};
+    assert_ok(put_text("many/0", "stays", NULL, NULL));
+    for (size_t i = 0; i < G_N_ELEMENTS(endings); i++) {
+        g_autoptr(GPtrArray) keys = g_ptr_array_new_with_free_func(g_free);
+        for (int number = 0; number < 20; number++) {
+            g_ptr_array_add(keys, g_strdup_printf("many/%d%s", number, endings[i]));
+            assert_ok(number == 9 ? 0 : put_text(keys->pdata[number], "goes", NULL, NULL));
+        }
+        assert_ok(store_remove_all(store, keys, &error));
+        assert_listing("many", "many/0");
+    }
+}
+
 static void test_restore_of_a_warm_object(void **state G_GNUC_UNUSED)
 {
     assert_ok(put_text("key", "data", NULL, NULL));
@@ -520,6 +536,7 @@ int main(int argc, char **argv)
         TEST(test_racing_writers),
         TEST(test_listing),
         TEST(test_scan),
+        TEST(test_remove_all),
         TEST(test_restore_of_a_warm_object),
         TEST(test_paging),
         TEST(test_copy),
