@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.18)
-project(ckptfs VERSION 0.1.0 LANGUAGES C)
+project(ckptfs VERSION 0.2.0 LANGUAGES C)
 
 set(CKPTFS_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 option(CKPTFS_WERROR "Treat compiler warnings as errors" OFF)

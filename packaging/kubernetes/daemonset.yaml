@@ -50,7 +50,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: ckptfs
-          image: registry.example.com/ckptfs:0.1.0
+          image: registry.example.com/ckptfs:0.2.0
           command:
             - sh
             - -c

@@ -7,7 +7,7 @@ spec:
   initContainers:
     # Without this, a job on a new node could save to the bare mountpoint.
     - name: await-mount
-      image: registry.example.com/ckptfs:0.1.0
+      image: registry.example.com/ckptfs:0.2.0
       command:
         - sh
         - -c
