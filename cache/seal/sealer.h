@@ -7,8 +7,8 @@ struct sealer {
     pthread_mutex_t lock; /* one thread at a time assigns changed paths to units */
 
     /* Guarded by the cache's lock. */
-    GHashTable *unseen;          /* directories that a fault of the disk kept from being read */
-    GHashTable *unplaced;        /* path to struct change, for changes that were held up or put off */
+    GHashTable *unseen;   /* directories that a fault of the disk kept from being read */
+    GHashTable *unplaced; /* path to struct change, for changes that were held up or put off */
     uint64_t largest_unnumbered; /* like a series' `largest`, for saves that have none */
     int64_t unnumbered_at;
 };
