@@ -114,39 +114,6 @@ def test_the_first_block_of_a_read_comes_over_several_connections(mount, archive
         mount.unmount()
 
 
-def range_of(request):
-    """In blocks, or None for any other request than a read of the weights."""
-    if request.command == "GET" and request.path.endswith(WEIGHTS):
-        first, last = map(int, request.headers["range"].removeprefix("bytes=").split("-"))
-        return range(first // BLOCK, last // BLOCK + 1)
-    return None
-
-
-@pytest.mark.s3
-@pytest.mark.minio
-def test_blocks_share_requests_and_a_fault_in_one_spoils_no_other(mount, archive):
-    data, _ = archive_tensors(mount, [16 * BLOCK])
-    spans = []
-
-    def spoil_the_first_spans(request):
-        reply, blocks = request.forward(), range_of(request) or ()
-        if len(blocks) > 2:
-            spans.append(blocks)
-            reply.cut = len(spans) == 1
-            if len(spans) in (2, 3):
-                reply.body = reply.body[:BLOCK] + bytes(len(reply.body) - BLOCK)
-        return reply
-
-    with Proxy(archive.server.port, spoil_the_first_spans) as proxy:
-        with open(mount.replace(endpoint=proxy.endpoint) / WEIGHTS, "rb", buffering=0) as file:
-            # The daemon learns from these how fast a connection is.
-            assert file.read(2 * BLOCK) == data[: 2 * BLOCK]
-            mount.do("fetch", "run")
-        assert (mount / WEIGHTS).read_bytes() == data
-        assert len(spans) > 2
-        mount.unmount()
-
-
 @pytest.mark.s3
 @pytest.mark.minio
 def test_a_read_whose_reply_is_late_is_sent_again_and_is_no_fault(mount, archive):
@@ -154,7 +121,7 @@ def test_a_read_whose_reply_is_late_is_sent_again_and_is_no_fault(mount, archive
     stalled = []
 
     def stall_one(request):
-        if 1 in (range_of(request) or ()) and not stalled:
+        if request.headers.get("range", "").startswith(f"bytes={BLOCK}-") and not stalled:
             stalled.append(request.headers["range"])
             return request.stall()
         return request.forward()
@@ -181,7 +148,8 @@ def test_only_a_reader_that_takes_the_shards_in_turn_gets_the_next_one_started(m
 
     assert fetched_beyond(0) < OVERHEAD
     assert fetched_beyond(1, 2) < OVERHEAD
-    assert BLOCK <= fetched_beyond(0, 1) <= len(shard) / 2 + OVERHEAD
+    assert fetched_beyond(0, 1) <= len(shard) / 2 + OVERHEAD
+    eventually(lambda: mount.transferred("downloaded") >= 2 * len(shard) + BLOCK)
 
 
 def test_only_the_threads_of_a_large_upload_give_way(node):

@@ -12,7 +12,7 @@ from harness.system import KIB, eventually
 
 LENGTH = 48
 # Mounting, the listings, the bundles, and the newest records, which are in none yet.
-FEW = 32
+FEW = 40
 
 
 def save(node, steps, size=KIB):

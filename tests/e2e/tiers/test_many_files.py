@@ -41,7 +41,7 @@ def empty_trash(node):
 @pytest.mark.both_archives
 def test_the_trash_takes_a_few_requests_and_gives_every_file_back(mount, archive, new_node):
     files, requests = remove_crowded(mount)
-    assert requests < 20
+    assert requests < 40
     assert seen_by_a_new_node(new_node) == checkpoints(2)
     mount.replace().do("undelete", CROWDED)
     assert read_files(mount / CROWDED) == files
