@@ -44,7 +44,7 @@ static int fetch_span(unsigned spoiled, size_t good)
     reads = arrivals = 0;
     for (size_t i = 0; i < SIZE; i++)
         object[i] = (char)(i % 251);
-    uint32_t crcs[BLOCKS];
+    uint32_t crcs[BLOCKS] = {0};
     g_autoptr(GBytes) stored = g_bytes_new_static(crcs, sizeof crcs);
     struct entry entry = {.key = "key", .size = SIZE, .block_size = BLOCK_BYTES, .crcs = stored};
     for (uint64_t i = 0; i < BLOCKS; i++)
