@@ -112,7 +112,9 @@ def test_a_writer_that_outlives_the_daemon_is_waited_for(mount, archive):
 @pytest.mark.parametrize("name", ["checkpoint-1", "dataset.tar"])
 def test_an_upload_that_is_given_up_leaves_nothing_in_the_bucket(node, archive, name):
     def open_uploads():
-        return archive.client.list_multipart_uploads(Bucket=archive.bucket).get("Uploads", [])
+        # MinIO also lists what other tests have left in other buckets.
+        uploads = archive.client.list_multipart_uploads(Bucket=archive.bucket).get("Uploads", [])
+        return [upload for upload in uploads if "/doctor/" not in upload["Key"]]
 
     node.mount(max_bandwidth=TRICKLE)
     if name == "checkpoint-1":

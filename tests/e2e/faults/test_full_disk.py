@@ -45,7 +45,8 @@ def test_a_rename_on_a_full_disk_deletes_no_object_that_a_restart_needs(node, di
     os.rename(node / "run/checkpoint-1", node / "run/checkpoint-2")
     result = node.unmount(check=False)
     assert result.returncode == 1 and "No space left" in result.stderr
-    node.kill()
+    # Now and then the index fits in its own free pages, and the daemon gets as far as exiting.
+    node.kill(expect_running=False)
     (disk / "filler").unlink()
     assert read_files(node.remount() / "run/checkpoint-2") == files
     node.wait()

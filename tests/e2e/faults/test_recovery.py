@@ -158,7 +158,9 @@ def test_a_multipart_upload_resumes_without_resending_finished_parts(node, archi
     size = 400 * MIB
 
     def open_uploads():
-        return archive.client.list_multipart_uploads(Bucket=archive.bucket).get("Uploads", [])
+        # MinIO also lists what other tests have left in other buckets.
+        uploads = archive.client.list_multipart_uploads(Bucket=archive.bucket).get("Uploads", [])
+        return [upload for upload in uploads if "/doctor/" not in upload["Key"]]
 
     def is_half_done():
         """The backlog shrinks by a part once that is in the journal."""
