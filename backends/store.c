@@ -53,6 +53,13 @@ int store_open(const struct store_config *config, struct store **store, struct e
                      shown);
 }
 
+int store_list_objects(struct store *store, const char *directory, GPtrArray *objects,
+                       struct error *error)
+{
+    g_autoptr(GPtrArray) unused = g_ptr_array_new_with_free_func(g_free);
+    return store->ops->list(store, directory, objects, unused, error);
+}
+
 int store_list_nodes(struct store *store, const char *directory, GHashTable **nodes,
                      struct error *error)
 {

@@ -285,6 +285,10 @@ bool store_is_throttling(const struct store *store);
 /* Whether every store takes `tag`, a KEY=VALUE, after the tags in `earlier`, which may be NULL. */
 int store_check_tag(const char *tag, char *const *earlier, struct error *error);
 
+/* As list, for a caller that has no use for the directories. */
+int store_list_objects(struct store *store, const char *directory, GPtrArray *objects,
+                       struct error *error);
+
 /* Deletes these keys, with no condition, and in batches where the store takes them. */
 int store_remove_all(struct store *store, const GPtrArray *keys, struct error *error);
 

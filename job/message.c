@@ -89,9 +89,8 @@ int message_replace(struct store *store, const char *key, json_t *json, char **e
 
 int message_list(struct store *store, const char *folder, GPtrArray **objects, struct error *error)
 {
-    g_autoptr(GPtrArray) unused = g_ptr_array_new_with_free_func(g_free);
     *objects = store_object_array_new();
-    return store->ops->list(store, folder, *objects, unused, error);
+    return store_list_objects(store, folder, *objects, error);
 }
 
 int message_remove_all(struct store *store, const GPtrArray *objects, struct error *error)

@@ -36,19 +36,12 @@ static char *bundle_folder(const char *directory)
     return path_join(records, BUNDLE_FOLDER);
 }
 
-static int list_objects(struct store *store, const char *folder, GPtrArray *objects,
-                        struct error *error)
-{
-    g_autoptr(GPtrArray) unused = g_ptr_array_new_with_free_func(g_free);
-    return store->ops->list(store, folder, objects, unused, error);
-}
-
 /* Oldest first. */
 static int list_bundles(struct store *store, const char *directory, GPtrArray *bundles,
                         struct error *error)
 {
     g_autofree char *folder = bundle_folder(directory);
-    int rc = list_objects(store, folder, bundles, error);
+    int rc = store_list_objects(store, folder, bundles, error);
     for (guint i = bundles->len; i-- > 0;)
         if (!g_str_has_suffix(((struct store_object *)bundles->pdata[i])->key, ENDING))
             g_ptr_array_remove_index(bundles, i);
@@ -210,7 +203,7 @@ static int merge(struct store *store, const char *directory, struct merging *mer
     uint64_t count = g_hash_table_size(merging->keys) * size / merging->text->len;
     if (rc == 0 && first < bundles->len && (first == 0 || count >= PRUNE_FROM)) {
         g_autofree char *folder = record_folder(directory);
-        rc = list_objects(store, folder, records, error);
+        rc = store_list_objects(store, folder, records, error);
         FOR_EACH (struct store_object, object, records)
             g_hash_table_insert(listed, object->key, object);
         merging->listed = listed;

@@ -75,10 +75,9 @@ struct folder_listing {
 static int list_folder(void *context, size_t index, struct error *error)
 {
     const struct folder_listing *folders = context;
-    g_autoptr(GPtrArray) unused = g_ptr_array_new_with_free_func(g_free);
     folders->objects[index] = store_object_array_new();
-    return folders->store->ops->list(folders->store, folders->paths->pdata[index],
-                                     folders->objects[index], unused, error);
+    return store_list_objects(folders->store, folders->paths->pdata[index], folders->objects[index],
+                              error);
 }
 
 static GPtrArray *find_folders(const struct object_query *query)

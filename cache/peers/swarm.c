@@ -115,23 +115,27 @@ void swarm_leave_readers(struct cache *cache, const char *path)
     }
 }
 
+/* With the lock of the shared runs. Borrowed, or NULL. */
+static struct swarm *look_up(struct cache *cache, const char *directory)
+{
+    FOR_EACH (struct swarm, swarm, cache->shared_runs->swarms)
+        if (path_within(directory, swarm->path))
+            return swarm;
+    return NULL;
+}
+
 /* A reference, or NULL. */
 static struct swarm *find(struct cache *cache, const char *directory)
 {
     LOCK_SCOPE(&cache->shared_runs->lock);
-    FOR_EACH (struct swarm, swarm, cache->shared_runs->swarms)
-        if (path_within(directory, swarm->path))
-            return g_atomic_rc_box_acquire(swarm);
-    return NULL;
+    struct swarm *swarm = look_up(cache, directory);
+    return swarm ? g_atomic_rc_box_acquire(swarm) : NULL;
 }
 
 bool swarm_covers(struct cache *cache, const char *directory)
 {
     LOCK_SCOPE(&cache->shared_runs->lock);
-    FOR_EACH (struct swarm, swarm, cache->shared_runs->swarms)
-        if (path_within(directory, swarm->path))
-            return true;
-    return false;
+    return look_up(cache, directory) != NULL;
 }
 
 /* The home's answer: the rank to read from, or `rank` itself for the archive. The askers form a
